@@ -21,6 +21,14 @@ func (r Ref) ref() *Engine { return r.engine }
 // Of returns the Engine of an interceptor.Guard.
 func Of(guard interface{ ref() *Engine }) *Engine { return guard.ref() }
 
+// RefusalIn returns the guard's refusal that err is or wraps, or nil.
+func (e *Engine) RefusalIn(err error) error {
+	if r := e.config.RefusalIn(err); r != nil {
+		return r.Err
+	}
+	return nil
+}
+
 // NewRequest returns an empty request, for a transport that must receive it before the handler does.
 func (m *Method) NewRequest() proto.Message { return m.input.New().Interface() }
 

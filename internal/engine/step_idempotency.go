@@ -163,7 +163,7 @@ func (c *call) storeResult(r Reply) error {
 		c.incident(expressionFailed, rule.Name, err)
 	}
 	switch inTx := idempotency.Tx(c.handlerCtx) != nil; {
-	case !keep, inTx && r.Err != nil:
+	case !keep, r.NoEffect, inTx && r.Err != nil:
 		c.noEffect = true
 		return nil
 	case inTx && lockLost: // writes made without the lock can still be undone
@@ -206,6 +206,8 @@ func (c *call) dropKey(started bool) {
 func (c *call) encode(r Reply) ([]byte, error) {
 	a := answer.Answer{Response: c.response, Header: r.Header, Trailer: r.Trailer, FingerprintVersion: c.method.fingerprintVersion}
 	switch {
+	case r.Sent != nil:
+		a.Status = r.Sent
 	case r.Err != nil:
 		a.Status = &spb.Status{
 			Code:    int32(c.code),

@@ -61,6 +61,11 @@ type Reply struct {
 	Response        any
 	Err             error
 	Header, Trailer map[string][]string
+	// Sent is the status that the caller gets for Err, where the transport shows less
+	// than expressions see. Replays get it too.
+	Sent *spb.Status
+	// NoEffect says that nothing happened, for an answer that has no error to say so.
+	NoEffect bool
 	// Refusal is set if this call's own rules refused it, whatever on_reject made of that.
 	Refusal  *Refusal
 	Replayed bool
