@@ -41,6 +41,7 @@ func newStage(service *grpc.ServiceDesc, opts ...interceptor.Option) *stage {
 	s, epoch := new(stage), time.Now().Truncate(time.Second)
 	s.guard = must(interceptor.New(append(opts,
 		interceptor.WithServices(service.ServiceName), // the other recipes' rules are linked too
+		interceptor.WithTrustedProxies(),              // none, unless the recipe names some
 		interceptor.WithClock(func() time.Time { return epoch.Add(time.Duration(s.elapsed.Load())) }),
 	)...))
 	return s

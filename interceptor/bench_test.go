@@ -16,7 +16,7 @@ import (
 // bare returns a function that takes one call through the interceptor alone.
 func bare(t testing.TB, method, key string) func() {
 	t.Helper()
-	guard, err := interceptor.New(interceptor.WithFiles(
+	guard, err := interceptor.New(interceptor.WithTrustedProxies(), interceptor.WithFiles(
 		compile(t, rpc(unary, limit("a", `key: "`+key+`" limit: {count: 1000000000000, per: "1h"}`)))))
 	expect.NoError(t, err)
 	t.Cleanup(func() { _ = guard.Close() })

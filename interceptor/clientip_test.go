@@ -18,6 +18,28 @@ var (
 	perIP    = limit("ip", `key: "client_ip" allow: {values: "10.0.0.0/8"}`+onceAMinute)
 )
 
+func TestARuleOnClientIPNeedsTheProxiesNamed(t *testing.T) {
+	for _, policy := range []string{
+		perIP,
+		limit("a", `key: "request.id != '' ? request.id : client_ip"`+onceAMinute),
+		limit("a", `when: "client_ip != '192.0.2.1'"`+onceAMinute),
+		limit("a", `allow: {key: "client_ip" values: "10.0.0.0/8"}`+onceAMinute),
+		`lock: {name: "l" key: "client_ip"}`,
+		`idempotency: {scope: "client_ip"}`,
+	} {
+		files := interceptor.WithFiles(compile(t, rpc(unary, policy)))
+		_, err := interceptor.New(files)
+		if err == nil {
+			t.Fatalf("New accepted %s", policy)
+		}
+		contains(t, err.Error(), "test.v1.S", "add interceptor.WithTrustedProxies", "or with none")
+
+		guard, err := interceptor.New(files, interceptor.WithTrustedProxies())
+		expect.NoError(t, err)
+		expect.NoError(t, guard.Close())
+	}
+}
+
 func TestForwardedForNeedsATrustedPeer(t *testing.T) {
 	r := start(t, perIP, interceptor.WithTrustedProxies(netip.MustParsePrefix("192.0.2.0/24")))
 	r.call(&request{}, xff, "198.51.100.1").ok()

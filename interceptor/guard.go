@@ -43,6 +43,7 @@ func New(opts ...Option) (*Guard, error) {
 		IdempotencyStores: storeNames(c, c.engine.Stores.Idempotency),
 		LockStores:        storeNames(c, c.engine.Stores.Lock),
 		HasUser:           c.engine.User != nil,
+		ProxiesUnknown:    !c.proxiesNamed,
 		IPv6Prefix:        c.ipv6Prefix,
 	})
 	if err := errors.Join(errors.Join(c.mistakes...), err); err != nil {

@@ -22,10 +22,11 @@ import (
 type Option func(*config)
 
 type config struct {
-	engine      engine.Config // not embedded, or Option would expose its fields
-	policyFiles []rules.PolicyFile
-	ipv6Prefix  int
-	mistakes    []error
+	engine       engine.Config // not embedded, or Option would expose its fields
+	policyFiles  []rules.PolicyFile
+	ipv6Prefix   int
+	proxiesNamed bool // even if there are none
+	mistakes     []error
 }
 
 func newConfig(opts []Option) *config {
@@ -109,11 +110,15 @@ func WithRejectHandler(name string, handler RejectHandler) Option {
 // WithTrustedProxies names the networks of your own proxies. For a call from one
 // of them, client_ip is the right-most address in x-forwarded-for that lies
 // outside them all. From other peers the header is ignored.
+//
+// A rule that reads client_ip needs this option, since all callers behind a proxy
+// that is not named would count as one. Pass no networks if callers connect directly.
 func WithTrustedProxies(prefixes ...netip.Prefix) Option {
 	return func(c *config) {
 		proxies, err := clientip.NewProxies(prefixes)
 		c.require(err == nil, "WithTrustedProxies: %w", err)
 		c.engine.Proxies = append(c.engine.Proxies, proxies...)
+		c.proxiesNamed = true
 	}
 }
 

@@ -86,6 +86,7 @@ func (r rig) start(t *testing.T) *rig {
 	var err error
 	r.guard, err = interceptor.New(append([]interceptor.Option{
 		interceptor.WithFiles(files),
+		interceptor.WithTrustedProxies(),
 		interceptor.WithLogger(slog.New(slog.DiscardHandler)),
 		interceptor.WithClock(func() time.Time { return epoch.Add(time.Duration(r.elapsed.Load())) }),
 		interceptor.WithUser(func(ctx context.Context) string {

@@ -23,7 +23,7 @@ func BenchmarkStartup(b *testing.B) {
 			var guard *interceptor.Guard
 			b.ReportAllocs()
 			for b.Loop() {
-				if guard, err = interceptor.New(interceptor.WithFiles(files)); err != nil {
+				if guard, err = interceptor.New(interceptor.WithTrustedProxies(), interceptor.WithFiles(files)); err != nil {
 					b.Fatal(err)
 				}
 				if err := guard.Close(); err != nil {

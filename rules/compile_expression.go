@@ -160,6 +160,10 @@ func (c *ruleCompiler) checkVariables(e *expression, checked *cel.Ast) bool {
 			c.reads.Response = true
 		case "client_ip":
 			e.readsClientIP = true
+			if c.config.ProxiesUnknown && !c.config.Offline {
+				problem = "behind a proxy that is not named, all callers have the same client_ip: " +
+					"add interceptor.WithTrustedProxies with your proxies' networks, or with none if callers connect directly"
+			}
 		case "user":
 			if !c.config.HasUser && !c.config.Offline {
 				problem = "the server does not identify users: add interceptor.WithUser"

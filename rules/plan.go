@@ -31,6 +31,9 @@ type Config struct {
 	Handlers []string
 	// HasUser says that the server identifies users.
 	HasUser bool
+	// ProxiesUnknown says that the server was not told which proxies stand before
+	// it, if any. Reading client_ip is then a mistake.
+	ProxiesUnknown bool
 	// IPv6Prefix is how many bits of an IPv6 client_ip count in a key. Zero
 	// means 64.
 	IPv6Prefix int

@@ -42,6 +42,7 @@ func serve(ctx context.Context, c config, listener net.Listener, logger *slog.Lo
 	options := []interceptor.Option{
 		interceptor.WithRedis(rdb),
 		interceptor.WithNamespace(c.namespace),
+		interceptor.WithTrustedProxies(), // none: callers connect directly
 		interceptor.WithUser(userOf),
 		interceptor.WithVar("plan", planOf),
 		interceptor.WithRejectHandler("last-rate", accounts.lastRate),

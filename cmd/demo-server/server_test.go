@@ -141,7 +141,7 @@ func (panicking) Transfer(context.Context, *demov1.TransferRequest) (*demov1.Tra
 
 func newGuard(t *testing.T, accounts *accountService) *interceptor.Guard {
 	t.Helper()
-	guard, err := interceptor.New(interceptor.WithUser(userOf), interceptor.WithVar("plan", planOf),
+	guard, err := interceptor.New(interceptor.WithTrustedProxies(), interceptor.WithUser(userOf), interceptor.WithVar("plan", planOf),
 		interceptor.WithRejectHandler("last-rate", accounts.lastRate), interceptor.WithLogger(slog.New(slog.DiscardHandler)))
 	expect.NoError(t, err)
 	t.Cleanup(func() { guard.Close() })

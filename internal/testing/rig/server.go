@@ -90,6 +90,7 @@ func Serve(descriptors []byte, handle Handler, outer []grpc.UnaryServerIntercept
 	}
 	guard, err := interceptor.New(append([]interceptor.Option{
 		interceptor.WithFiles(files),
+		interceptor.WithTrustedProxies(),
 		interceptor.WithStoreTimeout(expect.Timeout),
 		interceptor.WithLogger(slog.New(slog.DiscardHandler)),
 		interceptor.WithUser(func(ctx context.Context) string { return Header(ctx, "user") }),

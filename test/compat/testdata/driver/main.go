@@ -55,7 +55,7 @@ func main() {
 	var set descriptorpb.FileDescriptorSet
 	check(proto.Unmarshal(c.Descriptors, &set))
 	files := must(protodesc.NewFiles(&set))
-	guard := must(interceptor.New(store(c), interceptor.WithFiles(files), interceptor.WithNamespace(c.Namespace),
+	guard := must(interceptor.New(store(c), interceptor.WithFiles(files), interceptor.WithNamespace(c.Namespace), interceptor.WithTrustedProxies(),
 		interceptor.WithStoreTimeout(time.Minute), interceptor.WithUser(func(ctx context.Context) string { return header(ctx, "user") })))
 
 	s := &service{name: c.Name, release: make(chan struct{})}
