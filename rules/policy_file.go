@@ -71,6 +71,10 @@ type policyFiles struct {
 
 func (c *compiler) readPolicyFile(file *PolicyFile) {
 	entries, problems := policyfile.Parse(file.Content)
+	if len(entries) == 0 && len(problems) == 0 { // as a failed template, mount or download leaves it
+		problems = []policyfile.Problem{{Text: `the file has no entries, so it would enforce nothing: ` +
+			`restore its rules, or write entry { selector: "*" } if it is meant to have none`}}
+	}
 	for _, p := range problems {
 		c.incomplete = true
 		c.mistakes = append(c.mistakes, Mistake{File: file.Name, Line: p.Line, Column: p.Column, Problem: p.Text + suggestChoice(p.Typed, p.Choices)})

@@ -95,7 +95,7 @@ func TestEntriesAreLevels(t *testing.T) {
 			[][]string{{entry("test.v1.Orders.*", keyed("request.id")), entry("test.v1.Orders.List", `disable_rules: "r"`)}},
 			map[string]string{"test.v1.Orders/List": "svc@test.v1.Orders"},
 		},
-		"empty": {[][]string{{}, {"# nothing yet"}}, map[string]string{"test.v1.Orders/List": "svc@test.v1.Orders"}},
+		"no rules": {[][]string{{`entry { selector: "*" }`}}, map[string]string{"test.v1.Orders/List": "svc@test.v1.Orders"}},
 	} {
 		for range 2 {
 			var texts []string
@@ -266,6 +266,15 @@ func BenchmarkCompileEntries(b *testing.B) {
 					compileFiles(b, files, c)
 				}
 			})
+		}
+	}
+}
+
+func TestAFileWithoutEntriesIsAMistake(t *testing.T) {
+	files := prototest.File(t, service(keyed("user")))
+	for _, text := range []string{"", " \t\r\n", "# entry { selector: '*' }\n", "\ufeff", "\xff\xfe\n\x00", "entry: []"} {
+		for _, config := range []rules.Config{{HasUser: true}, {Offline: true}} {
+			expectMistakes(t, files, withPolicies(config, entry("*", ""), text), "b: the file has no entries…")
 		}
 	}
 }
