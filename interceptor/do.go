@@ -59,12 +59,16 @@ func (g *Guard) Do(ctx context.Context, fullMethod string, request proto.Message
 	}
 	if given, ok := outer.(*givenCaller); ok {
 		if err := adapt.CheckKey(target.Rules, given.keyLines()); err != nil {
-			return nil, err
+			return nil, adapt.OwnError(status.Convert(err))
 		}
 		t.Caller = given
 	}
 	return asResponse(target.Rules.Unary(ctx, t, request, func(ctx context.Context, record bool) engine.Reply {
-		return runUnary(ctx, request, run, record)
+		r := runUnary(ctx, request, run, record)
+		if record {
+			adapt.RecordOrigin(g.engine, &r)
+		}
+		return r
 	}))
 }
 
@@ -79,7 +83,7 @@ type local struct {
 	adapt.AnyErrors
 }
 
-func (local) Rejected(context.Context, engine.Reply)               {}
+func (local) Rejected(_ context.Context, r engine.Reply)           { adapt.RestoreOrigin(r) }
 func (local) Report(context.Context, engine.Reply, []engine.Quota) {}
 
 // noStream lets a gRPC handler set metadata under Do. Its value is the method.

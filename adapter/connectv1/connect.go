@@ -16,8 +16,9 @@ import (
 // NewInterceptor returns the interceptor for [connect.WithInterceptors]. Put it after
 // those that log, recover and authenticate. It leaves a client's calls alone.
 //
-// Refusals, and any other gRPC status that a handler returns, reach the caller as
-// Connect errors with their details. errors.As still finds the [interceptor.Refusal].
+// Refusals reach the caller as Connect errors with their details, also where a handler
+// passes them on. errors.As still finds the [interceptor.Refusal]. A handler's other
+// errors are left to Connect.
 func NewInterceptor(guard *interceptor.Guard) connect.Interceptor {
 	return &guarded{engine.Of(guard)}
 }
@@ -38,12 +39,12 @@ type exchange interface {
 }
 
 // begin returns a nil method if the call has no rules.
-func (g *guarded) begin(ctx context.Context, e exchange) (context.Context, *adapt.ConnectCall, *engine.Method) {
-	c := &adapt.ConnectCall{
+func (g *guarded) begin(ctx context.Context, e exchange) (context.Context, *transport, *engine.Method) {
+	c := &transport{ConnectCall: adapt.ConnectCall{
 		Request: adapt.Request{RemoteAddr: e.Peer().Addr, Host: e.RequestHeader().Get("Host"), Fields: adapt.Header(e.RequestHeader())},
-		Version: version{}, Protocol: e.Peer().Protocol,
+		Engine:  g.engine, Version: version{}, Protocol: e.Peer().Protocol,
 		ResponseHeader: adapt.Header(e.ResponseHeader()), ResponseTrailer: adapt.Header(e.ResponseTrailer()),
-	}
+	}}
 	return engine.WithCaller(ctx, c), c, g.engine.Method(e.Spec().Procedure)
 }
 
@@ -51,10 +52,10 @@ func (g *guarded) WrapStreamingHandler(next connect.StreamingHandlerFunc) connec
 	return func(ctx context.Context, inner connect.StreamingHandlerConn) error {
 		ctx, c, m := g.begin(ctx, inner)
 		if m == nil {
-			return c.Convert(next(ctx, inner))
+			return c.FromHandler(next(ctx, inner))
 		}
 		return c.Stream(ctx, m, conn{inner}, func(s *engine.Stream) error {
-			return next(s.Context(), &stream{inner, c, s})
+			return next(s.Context(), &stream{inner, &c.ConnectCall, s})
 		})
 	}
 }

@@ -1,14 +1,31 @@
 package connectv1
 
 import (
+	"cmp"
+	"errors"
+
 	"connectrpc.com/connect"
 	spb "google.golang.org/genproto/googleapis/rpc/status"
+
+	"github.com/protoguard/protoguard/internal/adapt"
 )
 
 // version is this package's [adapt.ConnectVersion].
 type version struct{}
 
-func (version) Hides(error) bool { return false }
+func (version) ShowsText() bool { return true }
+
+func (version) Status(err error) *spb.Status {
+	found, _ := errors.AsType[*connect.Error](err)
+	if found == nil {
+		return nil
+	}
+	st := &spb.Status{Code: int32(cmp.Or(found.Code(), connect.CodeUnknown)), Message: found.Message()} // an error is never OK
+	for _, detail := range found.Details() {
+		st.Details = append(st.Details, adapt.Detail(detail.Type(), detail.Bytes()))
+	}
+	return st
+}
 
 func (version) NewError(st *spb.Status, cause error) error {
 	err := connect.NewError(connect.Code(st.GetCode()), &messageError{st.GetMessage(), cause})

@@ -15,17 +15,18 @@ import (
 // NewInterceptor returns the interceptor for [connect.NewServer]. Put it after those
 // that log, recover and authenticate.
 //
-// Refusals, and any other gRPC status that a handler returns, reach the caller as
-// Connect errors with their details. errors.As still finds the [interceptor.Refusal].
+// Refusals reach the caller as Connect errors with their details, also where a handler
+// passes them on. errors.As still finds the [interceptor.Refusal]. A handler's other
+// errors are left to Connect.
 func NewInterceptor(guard *interceptor.Guard) connect.ServerInterceptor {
 	e := engine.Of(guard)
 	return func(next connect.ServerFunc) connect.ServerFunc {
 		return func(ctx context.Context, spec connect.Spec, inner connect.ServerStream) error {
-			c := newCall(ctx)
+			c := newCall(ctx, e)
 			ctx = engine.WithCaller(ctx, c)
 			switch m := e.Method(spec.Procedure); {
 			case m == nil:
-				return c.Convert(next(ctx, spec, inner))
+				return c.FromHandler(next(ctx, spec, inner))
 			case spec.StreamType == connect.StreamTypeUnary:
 				return serveUnary(ctx, c, m, spec, inner, next)
 			default:
@@ -37,14 +38,14 @@ func NewInterceptor(guard *interceptor.Guard) connect.ServerInterceptor {
 	}
 }
 
-func newCall(ctx context.Context) *adapt.ConnectCall {
+func newCall(ctx context.Context, e *engine.Engine) *adapt.ConnectCall {
 	info, ok := connect.CallInfoForServerContext(ctx)
 	if !ok { // a test has called the ServerFunc itself
 		info = &connect.CallInfo{}
 	}
 	return &adapt.ConnectCall{
 		Request: adapt.Request{RemoteAddr: info.PeerAddr, Host: info.RequestHeader().Get("Host"), Fields: fields{info.RequestHeader()}},
-		Version: version{}, Protocol: info.Protocol,
+		Engine:  e, Version: version{}, Protocol: info.Protocol,
 		ResponseHeader: fields{info.ResponseHeader()}, ResponseTrailer: fields{info.ResponseTrailer()},
 	}
 }

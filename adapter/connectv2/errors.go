@@ -12,10 +12,21 @@ import (
 // version is this package's [adapt.ConnectVersion].
 type version struct{}
 
-// Hides is true of all but the Connect errors that this server has made.
-func (version) Hides(err error) bool {
+func (version) ShowsText() bool { return false }
+
+func (version) Status(err error) *spb.Status {
 	found, _ := errors.AsType[*connect.Error](err)
-	return found == nil || found.IsRemote()
+	switch {
+	case found == nil:
+		return nil
+	case found.IsRemote(): // a back end's, which Connect does not pass on
+		return &spb.Status{Code: int32(connect.CodeInternal)}
+	}
+	st := &spb.Status{Code: int32(found.Code()), Message: found.Message()}
+	for _, detail := range found.Details() {
+		st.Details = append(st.Details, adapt.Detail(detail.Type, detail.Value))
+	}
+	return st
 }
 
 func (version) NewError(st *spb.Status, cause error) error {

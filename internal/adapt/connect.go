@@ -2,29 +2,24 @@ package adapt
 
 import (
 	"context"
-	"errors"
-	"os"
 	"slices"
-
-	"google.golang.org/genproto/googleapis/rpc/code"
-	spb "google.golang.org/genproto/googleapis/rpc/status"
-	"google.golang.org/protobuf/types/known/anypb"
+	"strings"
 
 	"github.com/protoguard/protoguard/internal/engine"
 	"github.com/protoguard/protoguard/internal/httpapi"
 )
 
-// A ConnectVersion is how one major version of Connect treats errors.
-type ConnectVersion interface {
-	// NewError returns a Connect error that wraps cause, which may be nil.
-	NewError(st *spb.Status, cause error) error
-	// Hides reports whether Connect keeps the text of a handler's error from the caller.
-	Hides(err error) bool
-}
+// In a record's header, these list the fields from which the handler removed what
+// interceptors further out had set. No transport sends these names.
+const (
+	replacedHeaders  = ":replaced-headers"
+	replacedTrailers = ":replaced-trailers"
+)
 
 // A ConnectCall is the [engine.Transport] of one call to a Connect handler.
 type ConnectCall struct {
 	Request
+	Engine  *engine.Engine
 	Version ConnectVersion
 	// Protocol is "connect", "grpc" or "grpcweb".
 	Protocol                        string
@@ -46,9 +41,15 @@ func (c *ConnectCall) Unary(ctx context.Context, t engine.Transport, m *engine.M
 		}
 		r := handler(ctx, record)
 		if record {
-			r.Header, r.Trailer = since(header, c.ResponseHeader, r.Header), since(trailer, c.ResponseTrailer, r.Trailer)
+			var removed [2][]string
+			r.Header, removed[0] = since(header, c.ResponseHeader, r.Header)
+			r.Trailer, removed[1] = since(trailer, c.ResponseTrailer, r.Trailer)
+			r.Header[replacedHeaders], r.Header[replacedTrailers] = removed[0], removed[1]
 		}
 		r.Err = c.asSent(r.Err)
+		if hidden, ok := r.Err.(*sentError); ok { //nolint:errorlint // asSent returns it bare
+			r.Sent = hidden.sent
+		}
 		return r
 	})
 	return response, c.Convert(err)
@@ -73,9 +74,10 @@ func snapshot(f Fields) map[string][]string {
 	return copied
 }
 
-// since returns what has been added to f, followed by more, as metadata.
-func since(before map[string][]string, f Fields, more map[string][]string) map[string][]string {
-	md := map[string][]string{}
+// since returns what has been added to f, followed by more, as metadata. It also
+// names the fields that have lost values.
+func since(before map[string][]string, f Fields, more map[string][]string) (md map[string][]string, replaced []string) {
+	md = map[string][]string{}
 	for name, values := range f.All() {
 		added, _ := httpapi.Added(before[name], values)
 		httpapi.AddMetadata(md, name, added)
@@ -83,77 +85,22 @@ func since(before map[string][]string, f Fields, more map[string][]string) map[s
 	for name, values := range more {
 		md[name] = append(md[name], values...)
 	}
-	return md
+	for name, values := range before {
+		if _, lost := httpapi.Added(values, f.Values(name)); lost {
+			replaced = append(replaced, strings.ToLower(name))
+		}
+	}
+	return md, replaced
 }
-
-// Convert makes a Connect error of a gRPC status, such as a refusal, and leaves other errors alone.
-func (c *ConnectCall) Convert(err error) error {
-	if sent, ok := err.(*sentError); ok { //nolint:errorlint // asSent returns it bare
-		return sent.error
-	}
-	if st := GRPCStatus(err); st != nil && ConnectStatus(err) == nil {
-		return c.Version.NewError(st, err)
-	}
-	return err
-}
-
-// A sentError is a handler's error, with the status that Connect makes of it. Expressions
-// and records go by that status, so a replay tells no more than the first answer did.
-type sentError struct {
-	error
-	status *spb.Status
-}
-
-func (e *sentError) Unwrap() error { return e.error }
-
-func (c *ConnectCall) asSent(err error) error {
-	if err == nil {
-		return nil
-	}
-	err = c.Convert(err)
-	st, hidden := ConnectStatus(err), c.Version.Hides(err)
-	switch {
-	case st != nil && !hidden:
-		return err
-	case st != nil:
-		st = &spb.Status{Code: int32(code.Code_INTERNAL)}
-	case errors.Is(err, context.Canceled):
-		st = &spb.Status{Code: int32(code.Code_CANCELLED)}
-	case errors.Is(err, context.DeadlineExceeded), errors.Is(err, os.ErrDeadlineExceeded):
-		st = &spb.Status{Code: int32(code.Code_DEADLINE_EXCEEDED)}
-	default:
-		st = &spb.Status{Code: int32(code.Code_UNKNOWN)}
-	}
-	if !hidden {
-		st.Message = err.Error()
-	}
-	return &sentError{err, st}
-}
-
-func statusOf(err error) *spb.Status {
-	if sent, ok := errors.AsType[*sentError](err); ok {
-		return sent.status
-	}
-	if st := ConnectStatus(err); st != nil {
-		return st
-	}
-	return GRPCStatus(err)
-}
-
-// Status implements [engine.Transport].
-func (c *ConnectCall) Status(err error) (code.Code, string, bool) {
-	st := statusOf(err)
-	return code.Code(st.GetCode()), st.GetMessage(), st != nil
-}
-
-// Details implements [engine.Transport].
-func (c *ConnectCall) Details(err error) []*anypb.Any { return statusOf(err).GetDetails() }
-
-// Error implements [engine.Transport].
-func (c *ConnectCall) Error(st *spb.Status) error { return c.Version.NewError(st, nil) }
 
 // Rejected implements [engine.Transport].
 func (c *ConnectCall) Rejected(_ context.Context, r engine.Reply) {
+	for _, name := range r.Header[replacedHeaders] {
+		c.ResponseHeader.Del(name)
+	}
+	for _, name := range r.Header[replacedTrailers] {
+		c.ResponseTrailer.Del(name)
+	}
 	httpapi.AddFields(c.ResponseHeader, r.Header)
 	httpapi.AddFields(c.ResponseTrailer, r.Trailer)
 }

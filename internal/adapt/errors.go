@@ -58,7 +58,8 @@ func GRPCStatus(err error) *spb.Status {
 }
 
 // ConnectStatus returns the status of the Connect error in err, of either version,
-// or nil. It uses reflection, since a program that serves only gRPC must not link Connect.
+// or nil. It serves Do and net/http, whose programs must not have to link Connect, and
+// so cannot name its types. The Connect adapters use a [ConnectVersion] instead.
 func ConnectStatus(err error) *spb.Status {
 	found, ok := errors.AsType[interface {
 		error
@@ -72,6 +73,9 @@ func ConnectStatus(err error) *spb.Status {
 	if v.Kind() != reflect.Pointer || v.IsNil() || !strings.HasPrefix(v.Type().Elem().PkgPath(), "connectrpc.com/connect") {
 		return ConnectStatus(found.Unwrap())
 	}
+	if v2, ok := found.(interface{ IsRemote() bool }); ok && v2.IsRemote() {
+		return &spb.Status{Code: int32(code.Code_INTERNAL)} // a back end's, which v2 never passes on
+	}
 	st := &spb.Status{Code: int32(v.MethodByName("Code").Call(nil)[0].Uint()), Message: found.Message()}
 	if st.GetCode() == 0 { // an error is never OK
 		st.Code = int32(code.Code_UNKNOWN)
@@ -84,7 +88,7 @@ func ConnectStatus(err error) *spb.Status {
 		} else {
 			name, value = detail.Elem().FieldByName("Type").String(), detail.Elem().FieldByName("Value").Bytes()
 		}
-		st.Details = append(st.Details, &anypb.Any{TypeUrl: "type.googleapis.com/" + TypeName(name), Value: value})
+		st.Details = append(st.Details, Detail(name, value))
 	}
 	return st
 }
@@ -93,6 +97,3 @@ type connectV1Detail interface {
 	Type() string
 	Bytes() []byte
 }
-
-// TypeName returns the message's name in the type URL of a detail.
-func TypeName(url string) string { return url[strings.LastIndexByte(url, '/')+1:] }

@@ -88,7 +88,11 @@ func TestCountIfSeesTheCode(t *testing.T) {
 			d.ask(t, &request{Id: d.name, N: int64(codes.NotFound)}).is(t, "NotFound")
 		}
 		d.ask(t, &request{Id: d.name, N: int64(codes.Unauthenticated)}).is(t, "Unauthenticated")
-		d.ask(t, &request{Id: d.name, N: int64(codes.Unauthenticated), Phone: "status"}).is(t, "Unauthenticated")
+		sent := "Unauthenticated"
+		if strings.HasPrefix(d.name, "v") {
+			sent = "Unknown" // Connect sends no code but its own, and the rule counts it all the same
+		}
+		d.ask(t, &request{Id: d.name, N: int64(codes.Unauthenticated), Phone: "status"}).is(t, sent)
 		d.ask(t, &request{Id: d.name}).is(t, rig.Limited)
 	})
 }

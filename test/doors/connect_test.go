@@ -12,7 +12,10 @@ import (
 	"connectrpc.com/connect"
 	connect2 "connectrpc.com/connect/v2"
 	"connectrpc.com/connect/v2/connecthttp"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/dynamicpb"
 
 	"github.com/protoguard/protoguard/adapter/connectv1"
@@ -113,4 +116,45 @@ func TestDynamicMessages(t *testing.T) {
 		d.ask(t, &request{Id: id}).is(t, rig.Limited)
 	}
 	expect.Equal(t, "runs", runs.Load(), 2)
+}
+
+func TestABackEndsErrorIsLeftToConnect(t *testing.T) {
+	s := start(t, idempotent)
+	backEnd := fmt.Errorf("billing: %w", status.Error(codes.NotFound, "no table cards"))
+	s.handle = func(context.Context, *request, metadata.MD, metadata.MD) (*response, error) { return nil, backEnd }
+	s.stream = func(context.Context, string, messages) error { return backEnd }
+	limited := start(t, limit(99, ""))
+	limited.stream = s.stream
+	streams := limited.connectDoors()
+	for i, d := range s.connectDoors() {
+		want := map[string]string{"v1": backEnd.Error(), "v2": ""}[d.name[:2]]
+		for name, r := range map[string]result{
+			"no rules":           d.call(t.Context(), "Free", &request{}, headers()),
+			"a first call":       d.ask(t, &request{Id: d.name}, key, d.name),
+			"its replay":         d.ask(t, &request{Id: d.name}, key, d.name).has(t, "idempotency-replayed", "true"),
+			"a replay over gRPC": s.grpcDoor().ask(t, &request{Id: d.name}, key, d.name),
+			"a free stream":      d.stream(t.Context(), "Both"),
+			"a guarded stream":   streams[i].stream(t.Context(), "Down", &request{}),
+		} {
+			expect.Equal(t, d.name+", "+name, r.is(t, "Unknown").status.Message(), want)
+		}
+	}
+}
+
+func TestAConnectHandlerPassesOnTheErrorsOfDo(t *testing.T) {
+	s := start(t, idempotent+limit(2, ""))
+	gone := status.Error(codes.NotFound, "gone")
+	s.handle = func(ctx context.Context, req *request, _, _ metadata.MD) (*response, error) {
+		_, err := s.guard.Do(withKey(ctx, req.GetId()), call, req, func(context.Context) (proto.Message, error) {
+			return nil, map[string]error{"own": asV2(gone), "back end": gone, "remote": connect2.NewError(connect2.CodeNotFound, "gone").WithRemote()}[req.GetId()]
+		})
+		return nil, fmt.Errorf("ordering: %w", err)
+	}
+	d := s.connectDoor("v2", s.serveV2(), true)
+	for id, want := range map[string][2]string{"own": {"NotFound", "gone"}, "back end": {"Unknown", ""}, "remote": {"Internal", ""}} {
+		for range 2 {
+			expect.Equal(t, id, d.call(t.Context(), "Free", &request{Id: id}, headers()).is(t, want[0]).status.Message(), want[1])
+		}
+		d.call(t.Context(), "Free", &request{Id: id}, headers()).is(t, rig.Limited)
+	}
 }
