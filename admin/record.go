@@ -3,7 +3,6 @@ package admin
 import (
 	"context"
 	"errors"
-	"slices"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -25,6 +24,7 @@ type RecordKey struct {
 	Method string
 	Key    []string
 	// Scope is by default the user. Where it is, no value stands for the anonymous one.
+	// A constant scope needs no value either.
 	Scope []string
 }
 
@@ -114,9 +114,6 @@ func (a *Admin) findRecord(ctx context.Context, k RecordKey) (r foundRecord, err
 	key, err := rule.KeyFromText(k.Key...)
 	if err != nil {
 		return r, fail(ErrInvalid, "the key: %w", err)
-	}
-	if len(k.Scope) == 0 && slices.Equal(rule.ScopeSource, []string{"user"}) {
-		k.Scope = []string{""}
 	}
 	scope, err := rule.ScopeFromText(k.Scope...)
 	if err != nil {

@@ -94,6 +94,7 @@ func (s *site) replica(opts ...interceptor.Option) *replica {
 		interceptor.WithFiles(s.files), interceptor.WithNamespace(s.namespace), interceptor.WithStoreTimeout(20 * time.Second),
 		interceptor.WithLogger(slog.New(slog.NewTextHandler(r, nil))),
 		interceptor.WithTrustedProxies(),
+		interceptor.WithUser(func(context.Context) string { return "" }),
 		interceptor.WithVar("broken", func(context.Context, proto.Message) (string, error) { return "", errors.New("down") }),
 	}
 	if s.client != nil {

@@ -68,7 +68,8 @@ func serve(t *testing.T, methodOptions string, handle handler, dial ...grpc.Dial
 	guard, err := interceptor.New(interceptor.WithFiles(files), interceptor.WithNamespace(redistest.Namespace(t)),
 		interceptor.WithRedis(redistest.Shared(t, "miniredis").Client(t)), interceptor.WithStoreTimeout(time.Minute),
 		interceptor.WithIdempotencyStore("ledger", unconfirmedCommits{idempotency.NewMemoryStore(idempotency.MemoryOptions{})}),
-		interceptor.WithTrustedProxies(), interceptor.WithLogger(slog.New(slog.DiscardHandler)))
+		interceptor.WithTrustedProxies(),
+		interceptor.WithUser(func(context.Context) string { return "ann" }), interceptor.WithLogger(slog.New(slog.DiscardHandler)))
 	expect.NoError(t, err)
 	t.Cleanup(func() { _ = guard.Close() })
 

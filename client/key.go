@@ -21,6 +21,7 @@ var (
 	// The expressions whose value a client can tell without CEL.
 	headerExpression  = regexp.MustCompile(`^metadata(?:\[\s*["']([\w.-]+)["']\s*\]|\.(\w+))$`)
 	requestExpression = regexp.MustCompile(`^request(\.\w+)*$`)
+	literalExpression = regexp.MustCompile(`^(?:'[^'\\]*'|"[^"\\]*"|\d+)$`)
 
 	// Only these are filled in. Any other name, such as order_id, may mean
 	// something to the handler.
@@ -56,7 +57,7 @@ func (k *key) parse(expressions []string) (parts []part) {
 			parts = append(parts, part{header: strings.ToLower(match[1] + match[2])})
 		case requestExpression.MatchString(expression):
 			parts = append(parts, part{path: strings.Split(expression, ".")[1:]})
-		case expression != "user" && expression != "method":
+		case expression != "user" && expression != "method" && !literalExpression.MatchString(expression):
 			k.opaque = true
 		}
 	}

@@ -40,6 +40,7 @@ func start(service *grpc.ServiceDesc, impl any, opts ...interceptor.Option) *sta
 func newStage(service *grpc.ServiceDesc, opts ...interceptor.Option) *stage {
 	s, epoch := new(stage), time.Now().Truncate(time.Second)
 	s.guard = must(interceptor.New(append(opts,
+		interceptor.WithUser(userOf),
 		interceptor.WithServices(service.ServiceName), // the other recipes' rules are linked too
 		interceptor.WithTrustedProxies(),              // none, unless the recipe names some
 		interceptor.WithClock(func() time.Time { return epoch.Add(time.Duration(s.elapsed.Load())) }),

@@ -123,7 +123,7 @@ func TestAdvanceEndsAResult(t *testing.T) {
 		ledger := idempotency.NewMemoryStore(idempotency.MemoryOptions{Now: func() time.Time { return guard.Now() }})
 		guard = guardtest.New(t, interceptor.WithIdempotencyStore("ledger", ledger),
 			interceptor.WithFiles(prototest.File(t, `message Request {} message Response {} service SmsService { rpc Send(Request) returns (Response) {
-				option (protoguard.v1.method).idempotency = {key: "method" store: "`+store+`"}; } }`)))
+				option (protoguard.v1.method).idempotency = {key: "method" scope: "''" store: "`+store+`"}; } }`)))
 		client := pb.NewSmsServiceClient(guard.Serve(register))
 		for i, replays := range []int{0, 1, 0} {
 			var trailer metadata.MD

@@ -171,6 +171,10 @@ func (c *ruleCompiler) lock(option *protoguardv1.Lock) *Lock {
 	return l
 }
 
+// unscoped names the empty string, since records made without a user have that scope.
+const unscoped = `callers who send the same key would get each other's answers: add interceptor.WithUser, or set a scope. ` +
+	`For anonymous callers, or to keep the records that this method already has, set scope: "''"`
+
 func (c *ruleCompiler) idempotency(option *protoguardv1.Idempotency) *Idempotency {
 	i := &Idempotency{
 		Required:       option.GetRequired(),
@@ -183,9 +187,12 @@ func (c *ruleCompiler) idempotency(option *protoguardv1.Idempotency) *Idempotenc
 		fingerprint:    c.key("fingerprint", option.GetFingerprint()),
 		storeIf:        c.optional("store_if", option.GetStoreIf(), asCondition.afterHandler()),
 	}
-	// The defaults are built by hand: this user needs no WithUser, and this request
-	// stays a message even if it is of a well-known type.
+	// The defaults are built by hand, so that this request stays a message even if
+	// it is of a well-known type.
 	if len(i.scope) == 0 && c.env != nil {
+		if !c.config.HasUser && !c.config.Offline {
+			c.mistake("scope", "%s", unscoped)
+		}
 		user := c.newExpression("scope", "user")
 		user.direct, user.shape = &direct{source: fromUser, kind: protoreflect.StringKind}, shape{of: types.StringType}
 		i.scope = key{user}

@@ -3,6 +3,7 @@ package rules
 import (
 	"crypto/sha256"
 	"encoding/binary"
+	"slices"
 	"time"
 
 	"google.golang.org/genproto/googleapis/rpc/code"
@@ -23,7 +24,7 @@ type Idempotency struct {
 	// Wait is zero only for "0s": do not wait.
 	TTL, Wait, Timeout, Lease time.Duration
 	// ScopeSource holds the expressions of the scope's parts. By default that is
-	// user, whose value is "" on a server that does not identify users.
+	// user, whose value is "" for an anonymous caller.
 	ScopeSource []string
 
 	scope, fingerprint key
@@ -63,9 +64,21 @@ func (i *Idempotency) KeyAndText(call Call) (key, text string, err error) {
 // Scope returns whose key it is.
 func (i *Idempotency) Scope(call Call) (string, error) { return i.scope.build(call) }
 
-// ScopeFromText is [Rule.KeyFromText] for the scope.
+// ScopeFromText is [Rule.KeyFromText] for the scope. A constant scope needs no
+// values. Nor does user, which is then the anonymous caller.
 func (i *Idempotency) ScopeFromText(values ...string) (string, error) {
+	switch {
+	case len(values) > 0:
+	case i.scope.isConstant():
+		return i.scope.build(nil)
+	case slices.Equal(i.ScopeSource, []string{"user"}):
+		values = []string{""}
+	}
 	return i.scope.fromText(values)
+}
+
+func (k key) isConstant() bool {
+	return !slices.ContainsFunc(k, func(e *expression) bool { return e.direct == nil || e.direct.source != fromConstant })
 }
 
 // Fingerprint returns what a retry must repeat: a version byte and a SHA-256

@@ -200,7 +200,7 @@ func TestMistakesAcrossDeclarations(t *testing.T) {
 
 func TestConfig(t *testing.T) {
 	files := prototest.File(t, service(limit(`key: ["user", "vars.x"] store: "s" on_reject: "h"`))+`service Fine {
-		rpc M(Req) returns (Res) { option (protoguard.v1.method).idempotency = {}; }
+		rpc M(Req) returns (Res) { option (protoguard.v1.method).idempotency = {scope: "''"}; }
 	}`)
 	if found := mistakes(files, rules.Config{}); len(found) != 4 || !strings.Contains(found.Error(), "WithUser") {
 		t.Errorf("with nothing registered: %v", found)

@@ -21,7 +21,7 @@ func TestMapping(t *testing.T) {
 			on_store_error: ON_STORE_ERROR_ALLOW}
 		idempotency: {wait: "0s" ttl: "1h" lease: "2s" timeout: "3s" rerun_abandoned: true}
 		lock: {name: "l" permits: 2 wait: "4s" lease: "5s"}
-	}; } }`), rules.Config{})
+	}; } }`), rules.Config{HasUser: true})
 	if err != nil {
 		t.Fatal(err)
 	}

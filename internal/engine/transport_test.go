@@ -125,7 +125,7 @@ func serve(t *testing.T, stream, policy string) *engine.Method {
 	t.Helper()
 	files := prototest.File(t, `import "google/protobuf/wrappers.proto"; service S {
 		rpc Call(`+stream+` google.protobuf.StringValue) returns (google.protobuf.StringValue) { option (protoguard.v1.method) = {`+policy+`}; } }`)
-	set, err := rules.Compile(files, rules.Config{})
+	set, err := rules.Compile(files, rules.Config{HasUser: true})
 	expect.NoError(t, err)
 	now := time.Now()
 	e, err := engine.New(&engine.Config{

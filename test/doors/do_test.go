@@ -39,7 +39,7 @@ func withKey(ctx context.Context, key string) context.Context {
 }
 
 func TestDoNeverRunsUnguarded(t *testing.T) {
-	guard, err := interceptor.New(interceptor.WithServices("test.v1.S"), interceptor.WithFiles(prototest.File(t, `
+	guard, err := interceptor.New(signedIn, interceptor.WithServices("test.v1.S"), interceptor.WithFiles(prototest.File(t, `
 		message Request { string id = 1; }
 		service S {
 			rpc Call(Request) returns (Request) { option (protoguard.v1.method).idempotency = {}; }
@@ -84,7 +84,7 @@ func TestDoGoesByWithServicesAlone(t *testing.T) {
 		service S { rpc Call(Request) returns (Request) { option (protoguard.v1.method).idempotency = {required: true}; } }
 		service Bare { rpc Call(Request) returns (Request); }`)
 	do := func(method, policy string, opts ...interceptor.Option) error {
-		guard, err := interceptor.New(append(opts, interceptor.WithFiles(files),
+		guard, err := interceptor.New(append(opts, signedIn, interceptor.WithFiles(files),
 			interceptor.WithPolicyFS(fstest.MapFS{"p": {Data: []byte(policy)}}, "p"))...)
 		expect.NoError(t, err)
 		defer guard.Close()

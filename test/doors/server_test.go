@@ -96,7 +96,7 @@ func startWith(t *testing.T, policy string, opts ...interceptor.Option) *server 
 	file, err := files.FindFileByPath("test.proto")
 	expect.NoError(t, err)
 	s := &server{t: t, methods: file.Services().Get(0).Methods(), runs: map[string]int{}, handle: answer, stream: echo}
-	s.guard, err = interceptor.New(append(opts,
+	s.guard, err = interceptor.New(append(append([]interceptor.Option{signedIn}, opts...),
 		interceptor.WithFiles(files),
 		interceptor.WithStoreTimeout(expect.Timeout),
 		interceptor.WithLogger(slog.New(slog.DiscardHandler)),
@@ -208,3 +208,6 @@ func (s *server) listen(h http.Handler) string {
 	})
 	return server.URL
 }
+
+// signedIn makes all callers one user, unless a test gives a WithUser of its own.
+var signedIn = interceptor.WithUser(func(context.Context) string { return "ann" })
