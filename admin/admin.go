@@ -65,7 +65,7 @@ func New(client redis.UniversalClient, opts Options) (*Admin, error) {
 		return nil, fail(ErrInvalid, "%w", err)
 	}
 	link := redislink.Options{Namespace: opts.Namespace, Timeout: cmp.Or(opts.Timeout, defaultTimeout), RecordedPartitions: true}
-	b, err := engine.Open(&engine.Config{Files: files, Stores: engine.NewStores(), Redis: client, Link: link, Logger: opts.Logger}, set)
+	b, err := engine.Open(&engine.Config{Files: files, Stores: engine.NewStores(), Redis: client, Link: link, AllowEviction: true, Logger: opts.Logger}, set)
 	if err != nil {
 		return nil, fail(ErrInvalid, "%w", err)
 	}

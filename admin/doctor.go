@@ -40,8 +40,8 @@ type Diagnosis struct {
 
 // A Finding is one result of a check. A check can have several.
 type Finding struct {
-	// Check is "version", "topology", "eviction", "persistence", "replicas", "memory",
-	// "scripting", "commands", "channel", "round_trip" or "partitions".
+	// Check is "version", "topology", "coverage", "eviction", "persistence", "replicas",
+	// "memory", "scripting", "commands", "channel", "round_trip" or "partitions".
 	Check  string      `json:"check"`
 	Status CheckStatus `json:"status"`
 	// Masters names those of a Cluster that it is about. It is empty for the deployment as a whole.
@@ -71,6 +71,7 @@ const (
 const (
 	checkVersion     = "version"
 	checkTopology    = "topology"
+	checkCoverage    = "coverage"
 	checkEviction    = "eviction"
 	checkPersistence = "persistence"
 	checkReplicas    = "replicas"
@@ -83,7 +84,7 @@ const (
 )
 
 var checkOrder = []string{
-	checkVersion, checkTopology, checkEviction, checkPersistence, checkReplicas, checkMemory,
+	checkVersion, checkTopology, checkCoverage, checkEviction, checkPersistence, checkReplicas, checkMemory,
 	checkScripting, checkCommands, checkChannel, checkRoundTrip, checkPartitions,
 }
 

@@ -100,6 +100,7 @@ func (e *examination) commands() (findings []Finding) {
 		add(redislink.ForReplicaAcks, Warning, ifClaimIsLost, "WithReplicaAcks cannot be used")
 	}
 	add(redislink.ForMoves, Warning, nil, "the number of partitions cannot change")
+	add(redislink.ForPartitions, Warning, nil, "a new namespace cannot be given partitions, nor a move be finished")
 	add(redislink.ForHints, Warning, nil, "the servers cannot check its health and eviction policy in full")
 	switch {
 	case e.refused["eval"] != nil && e.refusalLike(keyDenied) == "":

@@ -29,7 +29,7 @@ func (e *examination) run(ctx context.Context) {
 	roundTrip := e.measureRoundTrip(ctx)
 	e.readInfo(ctx)
 	e.tryCommands(ctx)
-	eviction, persistence := e.eviction(ctx), e.persistence(ctx)
+	eviction, persistence, coverage := e.eviction(ctx), e.persistence(ctx), e.coverage(ctx)
 	if e.lost != nil {
 		e.findings = []Finding{found(checkTopology, Failed, "the master cannot be used, so for its slots %s: %v", outageSymptoms, e.lost).
 			risks(ifCallsFail, "bring it back, or promote its replica")}
@@ -37,7 +37,7 @@ func (e *examination) run(ctx context.Context) {
 	}
 	e.findings = slices.Concat([]Finding{
 		e.version(), eviction, persistence, e.replicas(), e.memory(), e.scripting(), e.channel(), e.roundTrip(roundTrip),
-	}, e.commands())
+	}, coverage, e.commands())
 }
 
 // ask puts a question to the master, unless it has failed to answer an earlier one.

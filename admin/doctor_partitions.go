@@ -16,14 +16,17 @@ const unevenShare = 120
 func (d *doctor) partitions(ctx context.Context) Finding {
 	const move = "see protoguard partitions move --help"
 	p, err := within(ctx, d.opts.Timeout, d.Partitioning)
+	wanted := d.opts.Partitions
 	switch {
+	case errors.Is(err, redislink.ErrUnsearchable) && wanted != nil && *wanted > 0:
+		return found(checkPartitions, Failed, "the servers do not start: %v", err).risks(ifCallsFail, "let the servers' user SCAN every master")
+	case errors.Is(err, redislink.ErrUnsearchable): // servers without partitions do not search
 	case errors.Is(err, redislink.ErrUnsupported):
 		return found(checkPartitions, Failed, "all calls are refused, because %v", err).
 			risks(ifCallsFail, "restore the record, or use the release that wrote it")
 	case err != nil:
-		return found(checkPartitions, NotChecked, "their record cannot be read: %v", err).risks(ifCallsFail, checkAgain)
+		return found(checkPartitions, NotChecked, "reading their record, or searching a namespace that has none: %v", err).risks(ifCallsFail, checkAgain)
 	}
-	wanted := d.opts.Partitions
 	if p == nil { // the first server will record its number
 		p = redislink.NewPartitioning(0)
 		if wanted != nil {

@@ -81,7 +81,7 @@ func (e *examination) eviction(ctx context.Context) Finding {
 	if evicted, _ := e.info.number("evicted_keys"); evicted > 0 {
 		f.Detail += fmt.Sprintf("; keys evicted so far: %d", evicted)
 	}
-	return f.risks(ifEvicted, remedy)
+	return f.risks(ifEvicted, remedy+"; servers refuse idempotency, locks and quotas on a Redis that evicts")
 }
 
 func (e *examination) persistence(ctx context.Context) Finding {

@@ -246,6 +246,12 @@ func TestDoctorOnCluster(t *testing.T) {
 	check(asUser(t, cluster.Endpoint, "~* &* +@all -cluster", nodes...)).fails("topology").has("topology", admin.Failed, "+cluster|slots")
 	wantNoKeys(t, nodes...)
 
+	do(t, nodes[0].Client(t), "config set cluster-require-full-coverage yes") // Redis's default
+	check(cluster.Client(t)).fails().has("coverage", admin.Passed, nodes[1].Addr).
+		has("coverage", admin.Warning, "["+nodes[0].Addr+"]", "stops every slot", "set cluster-require-full-coverage no")
+	check(asUser(t, cluster.Endpoint, "~* &* +@all -config", nodes...)).has("coverage", admin.NotChecked, "set cluster-require-full-coverage no")
+	do(t, nodes[0].Client(t), "config set cluster-require-full-coverage no")
+
 	do(t, nodes[1].Client(t), "config set maxmemory-policy allkeys-lru")
 	do(t, nodes[2].Client(t), "acl setuser default -zrem")
 	check(cluster.Client(t)).fails("eviction", "commands").
@@ -306,6 +312,14 @@ func TestDoctorOnPartitions(t *testing.T) {
 	check(s, nil).fails().has("partitions", admin.Warning, "from 3 to 12", "partitions finish")
 	do(t, s.client, "set "+record+" twelve")
 	check(s, nil).fails("partitions").has("partitions", admin.Failed, "unreadable")
+}
+
+func TestDoctorOnAUserWithoutScan(t *testing.T) {
+	t.Parallel()
+	server := redistest.Start(t)
+	client := asUser(t, server.Endpoint, "~* &* +@all -scan", server)
+	diagnose(t, client, admin.DoctorOptions{}).fails().has("commands", admin.Warning, "+scan").has("partitions", admin.Passed, "none")
+	diagnose(t, client, admin.DoctorOptions{Partitions: new(6)}).fails("partitions").has("partitions", admin.Failed, "+scan")
 }
 
 func TestDoctorOnOtherTopologies(t *testing.T) {

@@ -72,3 +72,22 @@ func (d *doctor) clusterTopology(ctx context.Context) Finding {
 	}
 	return found(checkTopology, Passed, "a Cluster; masters: %d", len(d.masters))
 }
+
+// coverage has a finding only for a Cluster's master. go-redis also makes a Cluster client for Sentinels.
+func (e *examination) coverage(ctx context.Context) []Finding {
+	if enabled := e.info.fields["cluster_enabled"]; enabled == "0" || enabled == "" && !e.IsCluster() {
+		return nil
+	}
+	const (
+		setting = "cluster-require-full-coverage"
+		effect  = "a dead master stops every slot until a replica takes over"
+		remedy  = "set " + setting + " no, on every node"
+	)
+	switch e.config(ctx, setting) {
+	case "no":
+		return []Finding{found(checkCoverage, Passed, "a dead master leaves the others in service")}
+	case "":
+		return []Finding{found(checkCoverage, NotChecked, "CONFIG GET does not tell %s; by default, %s", setting, effect).risks(ifCallsFail, remedy)}
+	}
+	return []Finding{found(checkCoverage, Warning, "%s is on, so %s", setting, effect).risks(ifCallsFail, remedy)}
+}

@@ -32,6 +32,9 @@ type RedisOptions struct {
 	// WithRecordedPartitions. Every store in a namespace needs the same number.
 	Partitions         int
 	RecordedPartitions bool
+	// AllowEviction is as interceptor.WithEvictionAllowed. Without it, the store
+	// refuses a Redis that evicts keys.
+	AllowEviction bool
 }
 
 // A RedisStore keeps records in Redis: one node, behind Sentinel, or a cluster.
@@ -39,15 +42,21 @@ type RedisOptions struct {
 type RedisStore struct {
 	link   *redislink.Link
 	script *redislink.Procedure
+
+	allowEviction bool
 }
 
-// NewRedisStore returns a store on client. It succeeds while Redis is down.
+// NewRedisStore returns a store on client. It waits briefly for Redis, and fails if that
+// evicts keys. It succeeds while Redis is down; claims fail if Redis is seen to evict later.
 func NewRedisStore(client redis.UniversalClient, opts RedisOptions) (*RedisStore, error) {
-	link, err := redislink.Open(client, redislink.Options(opts))
+	link, err := redislink.OpenUnlessEvicting(client, redislink.Options{
+		Namespace: opts.Namespace, Timeout: opts.Timeout, Logger: opts.Logger, Replicas: opts.Replicas,
+		Partitions: opts.Partitions, RecordedPartitions: opts.RecordedPartitions,
+	}, opts.AllowEviction)
 	if err != nil {
 		return nil, fmt.Errorf("idempotency: %w", err)
 	}
-	return &RedisStore{link: link, script: link.NewPartitionedProcedure(redisLua)}, nil
+	return &RedisStore{link: link, script: link.NewPartitionedProcedure(redisLua), allowEviction: opts.AllowEviction}, nil
 }
 
 // Close stops the store's goroutines. It leaves the client open.
@@ -59,6 +68,11 @@ func (s *RedisStore) Claim(ctx context.Context, t Ticket) (Record, bool, error) 
 }
 
 func (s *RedisStore) claim(ctx context.Context, t Ticket, then *redislink.Sequel) (Record, bool, error) {
+	if !s.allowEviction {
+		if err := s.link.CheckEviction(ctx); err != nil {
+			return Record{}, false, err
+		}
+	}
 	flags := ""
 	if t.RerunAbandoned {
 		flags = "r"

@@ -63,12 +63,22 @@ func WithReplicaAcks(n int) Option {
 	}
 }
 
+// WithEvictionAllowed accepts a Redis that evicts keys when it is full, and with it
+// that a retry may run twice, a lock have two holders and a quota start afresh.
+//
+// Without it, New fails if idempotency, a lock or a quota is kept in such a Redis. Where
+// that shows only later, their calls are refused with STORE_UNAVAILABLE.
+func WithEvictionAllowed() Option {
+	return func(c *config) { c.engine.AllowEviction = true }
+}
+
 // WithPartitions gives Redis keys one of n hash tags, chosen by the key's value. On
 // Cluster, calls then share scripts, and rules on one value are decided together.
 // The default, 0, is no tags.
 //
 // The first server records n in the namespace. Where that has another number, or was
-// used without partitions, New fails; if Redis is away then, the calls do.
+// used without partitions, or Redis refuses the SCAN that would tell, New fails; if Redis
+// is away then, the calls do.
 // docs/partitions.md says how to choose n, and how to change it on a live service.
 func WithPartitions(n int) Option {
 	return func(c *config) {

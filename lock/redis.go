@@ -44,6 +44,9 @@ type RedisOptions struct {
 	// WithRecordedPartitions. Every store in a namespace needs the same number.
 	Partitions         int
 	RecordedPartitions bool
+	// AllowEviction is as interceptor.WithEvictionAllowed. Without it, the store
+	// refuses a Redis that evicts keys.
+	AllowEviction bool
 }
 
 // A RedisStore keeps locks in Redis, Sentinel or Cluster, one key for each.
@@ -52,16 +55,22 @@ type RedisStore struct {
 	link      *redislink.Link
 	procedure *redislink.Procedure
 	confirm   string // "1" if a waiter must not trust a hand-over that replicas may lack
+
+	allowEviction bool
 }
 
 // NewRedisStore returns a store on client, even while Redis is down. It refuses
-// a [redis.Ring].
+// a [redis.Ring]. It waits briefly for Redis, and fails if that evicts keys; so does
+// Acquire, if Redis is seen to evict later.
 func NewRedisStore(client redis.UniversalClient, opts RedisOptions) (*RedisStore, error) {
-	link, err := redislink.Open(client, redislink.Options(opts))
+	link, err := redislink.OpenUnlessEvicting(client, redislink.Options{
+		Namespace: opts.Namespace, Timeout: opts.Timeout, Logger: opts.Logger, Replicas: opts.Replicas,
+		Partitions: opts.Partitions, RecordedPartitions: opts.RecordedPartitions,
+	}, opts.AllowEviction)
 	if err != nil {
 		return nil, fmt.Errorf("lock: %w", err)
 	}
-	s := &RedisStore{link: link, procedure: link.NewPartitionedProcedure(layoutLua + "\n" + operationsLua), confirm: "0"}
+	s := &RedisStore{link: link, procedure: link.NewPartitionedProcedure(layoutLua + "\n" + operationsLua), confirm: "0", allowEviction: opts.AllowEviction}
 	if link.Replicas() > 0 {
 		s.confirm = "1"
 	}
@@ -77,6 +86,11 @@ func (s *RedisStore) Acquire(ctx context.Context, c Claim) (Place, error) {
 }
 
 func (s *RedisStore) acquire(ctx context.Context, c Claim, then *redislink.Sequel) (Place, error) {
+	if !s.allowEviction {
+		if err := s.link.CheckEviction(ctx); err != nil {
+			return Place{}, err
+		}
+	}
 	call := s.call(c.ID, "acquire", c.Owner, micros(c.Lease), micros(c.QueueLease),
 		strconv.Itoa(c.Permits), strconv.Itoa(c.MaxQueue), s.confirm)
 	call.Urgent, call.Then = false, then

@@ -110,8 +110,8 @@ func (b *Backend) openRedis(c *Config) error {
 	b.Link, b.Overrides, b.closers = link, override.NewStore(link), []func() error{link.Close}
 	b.Top = top.NewRedis(link)
 	limits, limitsErr := ratelimit.NewRedisStore(link, ratelimit.RedisOptions{})
-	records, recordsErr := idempotency.NewRedisStore(link, idempotency.RedisOptions(opts))
-	locks, locksErr := lock.NewRedisStore(link, lock.RedisOptions(opts))
+	records, recordsErr := idempotency.NewRedisStore(link, idempotency.RedisOptions{AllowEviction: c.AllowEviction})
+	locks, locksErr := lock.NewRedisStore(link, lock.RedisOptions{AllowEviction: c.AllowEviction})
 	if err := errors.Join(limitsErr, recordsErr, locksErr); err != nil {
 		return err
 	}

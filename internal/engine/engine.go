@@ -46,6 +46,8 @@ type Config struct {
 	Stores Stores // from NewStores, with the user's own
 	Now    func() time.Time
 
+	AllowEviction bool
+
 	MaxKeys, MaxResultBytes, MaxResultSize, MaxWaiters int
 	CloseTimeout                                       time.Duration
 

@@ -103,7 +103,8 @@ func (m *Master) Share(p *Partitioning) (n int) {
 }
 
 // Partitioning returns the namespace's, or nil if it is new, so that its first server
-// chooses. For a record that is unreadable the error matches [ErrUnsupported].
+// chooses. For a record that is unreadable the error matches [ErrUnsupported]. Without a
+// record, it may match [ErrUnsearchable].
 func (in *Inspector) Partitioning(ctx context.Context) (*Partitioning, error) {
 	s := in.link
 	values, err := s.client.MGet(ctx, s.partitionKeys()...).Result()
@@ -120,7 +121,7 @@ func (in *Inspector) Partitioning(ctx context.Context) (*Partitioning, error) {
 	}
 	p, err := parsePartitioning(record)
 	if err != nil {
-		return nil, &mismatchError{"the namespace has partitions, and " + err.Error()}
+		return nil, &mismatchError{fmt.Errorf("the namespace has partitions, and %w", err)}
 	}
 	return p, nil
 }

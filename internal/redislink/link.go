@@ -37,7 +37,7 @@ const (
 	retryFor      = 30 * time.Second // outlasts a failover
 )
 
-// Options has the same fields as each store's RedisOptions, which convert to it.
+// Options holds what the stores' RedisOptions have in common, and they document it.
 type Options struct {
 	Namespace string
 	Timeout   time.Duration
@@ -65,6 +65,7 @@ type shared struct {
 	reporter   reporter
 	listeners  listeners
 	partitions partitions
+	eviction   evictionWatch
 
 	ready     atomic.Bool              // the topology is known
 	slotted   atomic.Bool              // a script's keys must share a slot
@@ -166,6 +167,12 @@ func (l *Link) Close() error {
 // half a minute has passed. With too many retries under way it does nothing.
 func (s *shared) Retry(try func(context.Context) bool) {
 	s.retries.Go(maxRetries, retry.Task{Try: try, For: retryFor, MaxPause: probeInterval})
+}
+
+// Briefly returns the context for a check at start-up, which must not keep a server
+// from starting while Redis is away.
+func (s *shared) Briefly() (context.Context, context.CancelFunc) {
+	return context.WithTimeout(s.life, min(handshakeTrips*s.opts.Timeout, maxJoinWait))
 }
 
 // Replicas returns how many replicas must acknowledge a durable call.

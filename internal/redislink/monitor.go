@@ -1,8 +1,6 @@
 package redislink
 
 import (
-	"context"
-	"sync"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -20,11 +18,7 @@ const (
 // while Redis is down. Its questions have no deadline, which would cut a slow
 // handshake short.
 func (s *shared) monitor() {
-	s.goroutines.Go(func() {
-		var warn sync.Once
-		for !s.checkEviction(&warn) && retry.Sleep(s.life, monitorInterval) { //nolint:revive // the condition does the work
-		}
-	})
+	s.goroutines.Go(s.warnOfEviction)
 	_ = s.Await(s.life) // after a failure, a later round finds the topology known
 	nodes := map[string]uint32{}
 	refresh := func() (again bool) {
@@ -60,23 +54,4 @@ func (s *shared) mapSlots(nodes map[string]uint32) bool {
 		}
 	}
 	return true
-}
-
-// checkEviction warns if Redis may drop live keys, and reports whether Redis
-// answered. It reads INFO, because hosted services disable CONFIG.
-func (s *shared) checkEviction(warn *sync.Once) bool {
-	err := s.ForEachMaster(s.life, func(ctx context.Context, node redis.UniversalClient) error {
-		info := redis.NewInfoCmd(ctx, "info", "memory")
-		if err := node.Process(ctx, info); err != nil {
-			return err
-		}
-		if policy := info.Item("Memory", "maxmemory_policy"); policy != "" && policy != "noeviction" {
-			warn.Do(func() {
-				s.opts.Logger.Warn("protoguard: Redis may evict live limits, idempotency records and locks; "+
-					"set maxmemory-policy to noeviction", "policy", policy)
-			})
-		}
-		return nil
-	})
-	return err == nil || isReply(err)
 }

@@ -23,6 +23,7 @@ const (
 	ForWaking
 	ForReplicaAcks
 	ForMoves
+	ForPartitions
 	ForCluster
 	// ForHints is for commands that the guard or go-redis can do without.
 	ForHints
@@ -57,6 +58,7 @@ var Needs = []Need{
 	{Name: "subscribe", For: ForWaking, Direct: true, trial: "CHANNEL"},
 	{Name: "wait", For: ForReplicaAcks, Direct: true, trial: "0 1"},
 	{Name: "pttl", For: ForMoves, trial: "KEY"},
+	{Name: "scan", For: ForPartitions, Direct: true, trial: "0 COUNT 1"},
 	{Name: "ping", For: ForHints, Direct: true},
 	{Name: "info", For: ForHints, Direct: true, trial: "memory"},
 
@@ -65,5 +67,6 @@ var Needs = []Need{
 	{Name: "asking", For: ForCluster, Direct: true, refusal: "cluster support disabled"},
 }
 
-// ClientNeeds lists what go-redis also asks a Cluster, and does without where it is refused.
-var ClientNeeds = []string{"cluster|shards", "command"}
+// ClientNeeds lists what go-redis also sends. It does without the first two, which it asks a
+// Cluster. It cannot connect without the others if it has a DB, a ClientName, or reads from replicas.
+var ClientNeeds = []string{"cluster|shards", "command", "select", "client|setname", "readonly"}

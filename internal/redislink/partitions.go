@@ -35,6 +35,7 @@ type partitions struct {
 	refreshing       singleflight.Group
 	serving          atomic.Bool
 	poll             sync.Once
+	unsearchable     throttle
 }
 
 // A reading is one reply about the record.
@@ -46,11 +47,11 @@ type reading struct {
 	asked        time.Duration // since epoch
 }
 
-// A mismatchError says that a link and its namespace disagree on the partitions.
+// A mismatchError says that a link and its namespace disagree on the partitions, or may.
 // Like [ErrUnsupported], it allows no fallback.
-type mismatchError struct{ text string }
+type mismatchError struct{ error }
 
-func (e *mismatchError) Error() string { return e.text }
+func (e *mismatchError) Unwrap() error { return e.error }
 
 // Is matches [ErrUnsupported].
 func (e *mismatchError) Is(target error) bool { return target == ErrUnsupported }
@@ -76,7 +77,7 @@ func (s *shared) Join() error {
 	if s.serve(); s.opts.Partitions == 0 {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(s.life, min(handshakeTrips*s.opts.Timeout, maxJoinWait))
+	ctx, cancel := s.Briefly()
 	defer cancel()
 	_, err := s.Partitioning(ctx)
 	if mismatch, ok := errors.AsType[*mismatchError](err); ok {
@@ -176,20 +177,13 @@ func (s *shared) readPartitions(ctx context.Context) (*reading, error) {
 	if used {
 		partitions = ofKeys
 	}
-	if err != nil && r.mark == "" {
+	if unsearchable := errors.Is(err, ErrUnsearchable); err != nil && (r.mark == "" || !unsearchable) {
+		if unsearchable && s.partitions.unsearchable.due() {
+			s.opts.Logger.Error("protoguard: calls that need Redis are refused", "error", err)
+		}
 		return nil, err
 	}
 	return s.runPartitions(ctx, true, "create", strconv.Itoa(partitions), strconv.Itoa(ofKeys))
-}
-
-// partitionsOfKeys searches the namespace. Keys with tags show that Redis has lost the record.
-func (s *shared) partitionsOfKeys(ctx context.Context) (used bool, partitions int, err error) {
-	err = s.searchKeys(ctx, func(namespace, key string) {
-		if namespace == s.Namespace() {
-			used, partitions = true, max(partitions, partitionsOf(key))
-		}
-	})
-	return used, partitions, err
 }
 
 // runPartitions runs an operation of partitions.lua, and adopts the record in its reply.
@@ -225,7 +219,7 @@ func (s *shared) adopt(r *reading) {
 			p.Partitions, s.opts.Partitions)
 	}
 	if r.Partitioning = p; err != nil {
-		r.mismatch = notSent(&mismatchError{fmt.Sprintf("the partitions of the namespace %q do not match: %v", s.Namespace(), err)})
+		r.mismatch = notSent(&mismatchError{fmt.Errorf("the partitions of the namespace %q do not match: %w", s.Namespace(), err)})
 		s.opts.Logger.Error("protoguard: calls that need Redis are refused", "error", r.mismatch)
 	} else if last != nil {
 		s.opts.Logger.Info("protoguard: the partitions have changed", "partitions", p.Partitions, "moving", p.Move != nil)

@@ -98,10 +98,10 @@ func (s *shared) FinishMove(ctx context.Context, force bool) (_ *Partitioning, l
 
 // scanUnmoved visits the keys that have yet to move. Nobody makes new ones, so a scan finds them all.
 func (s *shared) scanUnmoved(ctx context.Context, m *Move, visit func(key string)) error {
-	if s.Clustered() && s.single == nil && s.cluster == nil {
+	if s.hidesMasters() {
 		return fmt.Errorf("%w: this wrapper hides the masters, whose keys must be scanned", ErrUnsupported)
 	}
-	return s.scan(ctx, s.opts.Namespace+":[ril]1:*:*", 0, func(key string) {
+	return s.scan(ctx, s.opts.Namespace+":[ril]1:*:*", allPages, func(key string) {
 		if partitionsOf(key) == m.From && m.covers(key) {
 			visit(key)
 		}

@@ -185,7 +185,7 @@ func TestPartitionsAreRefusedInANamespaceThatWasUsedWithout(t *testing.T) {
 		}
 		served.expectMismatch(6, 0)
 
-		// A store by itself leaves only its data. The search is bounded, so this needs a Redis with few keys.
+		// A store by itself leaves only its data.
 		if redis.Cluster {
 			return
 		}

@@ -77,24 +77,29 @@ func TestDocumentedACLIsEnough(t *testing.T) {
 	master, cluster := redistest.Start(t), redistest.StartCluster(t)
 	master.StartReplica(t)
 	t.Run("redis", func(t *testing.T) {
-		serveAsDocumentedUser(t, master.Endpoint, []*redistest.Server{master}, interceptor.WithReplicaAcks(1))
+		serveAsDocumentedUser(t, master.Endpoint, []*redistest.Server{master}, nil, interceptor.WithReplicaAcks(1))
+	})
+	t.Run("database 1, with a name and partitions", func(t *testing.T) {
+		serveAsDocumentedUser(t, master.Endpoint, []*redistest.Server{master},
+			func(o *redis.UniversalOptions) { o.DB, o.ClientName = 1, "shop" }, interceptor.WithPartitions(6))
 	})
 	t.Run("sentinel", func(t *testing.T) {
 		sentinel := redistest.StartSentinel(t)
 		for _, node := range sentinel.Addrs { // go-redis gives the Sentinels a user of their own
 			expect.NoError(t, redistest.Endpoint{Addrs: []string{node}}.Client(t).Do(t.Context(), documentedACL(t, "shop-sentinel")...).Err())
 		}
-		serveAsDocumentedUser(t, sentinel.Endpoint, []*redistest.Server{sentinel.Master(), sentinel.Replica()}, interceptor.WithReplicaAcks(1))
+		serveAsDocumentedUser(t, sentinel.Endpoint, []*redistest.Server{sentinel.Master(), sentinel.Replica()}, nil, interceptor.WithReplicaAcks(1))
 		for _, node := range sentinel.Addrs {
 			wantNoDenial(t, redistest.Endpoint{Addrs: []string{node}})
 		}
 	})
 	t.Run("cluster", func(t *testing.T) {
-		serveAsDocumentedUser(t, cluster.Endpoint, []*redistest.Server{cluster.Master(0), cluster.Master(1), cluster.Master(2)})
+		serveAsDocumentedUser(t, cluster.Endpoint, []*redistest.Server{cluster.Master(0), cluster.Master(1), cluster.Master(2)},
+			func(o *redis.UniversalOptions) { o.ReadOnly = true }, interceptor.WithPartitions(6))
 	})
 }
 
-func serveAsDocumentedUser(t *testing.T, e redistest.Endpoint, nodes []*redistest.Server, opts ...interceptor.Option) {
+func serveAsDocumentedUser(t *testing.T, e redistest.Endpoint, nodes []*redistest.Server, change func(*redis.UniversalOptions), opts ...interceptor.Option) {
 	for _, node := range nodes {
 		expect.NoError(t, node.Client(t).Do(t.Context(), documentedACL(t, "shop")...).Err())
 	}
@@ -102,6 +107,9 @@ func serveAsDocumentedUser(t *testing.T, e redistest.Endpoint, nodes []*redistes
 	expect.NoError(t, err)
 	options.Username, options.Password = "shop", "secret"
 	options.SentinelUsername, options.SentinelPassword = "shop-sentinel", "secret"
+	if change != nil {
+		change(options)
+	}
 	client := redis.NewUniversalClient(options)
 	t.Cleanup(func() { _ = client.Close() })
 
@@ -122,7 +130,9 @@ func serveAsDocumentedUser(t *testing.T, e redistest.Endpoint, nodes []*redistes
 	diagnosis, err := admin.Doctor(t.Context(), client, admin.DoctorOptions{Namespace: "shop", StoreTimeout: time.Hour, Timeout: expect.Timeout})
 	expect.NoError(t, err)
 	for _, f := range diagnosis.Findings {
-		if f.Status == admin.Failed || f.Status == admin.NotChecked || f.Status != admin.Passed && (f.Check == "commands" || f.Check == "channel") {
+		if f.Check == "coverage" { // only CONFIG tells, which no server needs
+			expect.Equal(t, "coverage", f.Status, admin.NotChecked)
+		} else if f.Status == admin.Failed || f.Status == admin.NotChecked || f.Status != admin.Passed && (f.Check == "commands" || f.Check == "channel") {
 			t.Errorf("the doctor finds: %+v", f)
 		}
 	}

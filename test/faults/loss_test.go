@@ -53,11 +53,11 @@ func TestReplicaAcksRefuseWhatAFailoverWouldLose(t *testing.T) {
 	careful.Call("Once", id("replicated")).Is(rig.Replayed).Says("run 1")
 }
 
-func TestEvictionVoidsThePromisesAndIsWarnedOf(t *testing.T) {
+func TestAllowedEvictionVoidsThePromisesAndIsWarnedOf(t *testing.T) {
 	t.Parallel()
 	server := redistest.Start(t, redistest.WithArgs("--maxmemory-policy", "volatile-lru"))
 	admin, backend, logged := server.Client(t), rig.NewBackend(t), &journal{}
-	r := start(t, server.Client(t), oneOfEach, backend.Handle, logged.option())
+	r := start(t, server.Client(t), oneOfEach, backend.Handle, logged.option(), interceptor.WithEvictionAllowed())
 	expect.Await(t, "the warning", func() bool { return strings.Contains(strings.Join(logged.lines(), ""), "noeviction") })
 	r.Call("Limited", id("")).Is(rig.OK)
 	r.Call("Once", id(1)).Is(rig.OK)
