@@ -1,4 +1,8 @@
 # The thresholds are a starting point. A login limit under attack refuses most calls, and is right to.
+#
+# The windows suit a scrape interval of up to a minute, which is Prometheus's default: rate()
+# needs two samples, also after a missed scrape. Each `for` is at least as long as its window,
+# so that one short failure pages nobody. Scale both for a longer interval.
 groups:
   - name: protoguard
     rules:
@@ -14,8 +18,8 @@ groups:
           runbook_url: https://github.com/protoguard/protoguard/blob/main/docs/operations.md#who-is-being-refused
 
       - alert: ProtoguardOverloaded
-        expr: sum by (job) (rate(protoguard_store_shed_total[1m])) > 0
-        for: 2m
+        expr: sum by (job) (rate(protoguard_store_shed_total[3m])) > 0
+        for: 3m
         labels:
           severity: critical
         annotations:
@@ -23,8 +27,8 @@ groups:
           runbook_url: https://github.com/protoguard/protoguard/blob/main/docs/operations.md#is-redis-down-or-overloaded
 
       - alert: ProtoguardRedisFailing
-        expr: sum by (job) (rate(protoguard_store_errors_total[1m])) > 0
-        for: 2m
+        expr: sum by (job) (rate(protoguard_store_errors_total[3m])) > 0
+        for: 3m
         labels:
           severity: warning
         annotations:
@@ -32,8 +36,8 @@ groups:
           runbook_url: https://github.com/protoguard/protoguard/blob/main/docs/operations.md#is-redis-down-or-overloaded
 
       - alert: ProtoguardFallback
-        expr: sum by (job, rule) (rate(protoguard_decisions_total{degraded="true"}[1m])) > 0
-        for: 2m
+        expr: sum by (job, rule) (rate(protoguard_decisions_total{degraded="true"}[3m])) > 0
+        for: 3m
         labels:
           severity: critical
         annotations:
@@ -41,8 +45,8 @@ groups:
           runbook_url: https://github.com/protoguard/protoguard/blob/main/docs/operations.md#is-redis-down-or-overloaded
 
       - alert: ProtoguardStoreUnavailable
-        expr: sum by (job, rule) (rate(protoguard_decisions_total{reason="STORE_UNAVAILABLE", shadow="false"}[1m])) > 0
-        for: 2m
+        expr: sum by (job, rule) (rate(protoguard_decisions_total{reason="STORE_UNAVAILABLE", shadow="false"}[3m])) > 0
+        for: 3m
         labels:
           severity: critical
         annotations:

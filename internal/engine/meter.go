@@ -43,12 +43,14 @@ type meter struct {
 // terms are those of a meter's latest reservation.
 type terms struct {
 	rule   *ratelimit.Rule // as resolved for the call
-	labels []metric.AddOption
+	series *series
+	labels []metric.AddOption // the series' own, as Add takes them
 }
 
 func (c *call) termsOf(rule *ratelimit.Rule) *terms {
-	return &terms{rule, []metric.AddOption{metric.WithAttributes(
-		attribute.String("method", c.method.FullMethod), attribute.String("rule", rule.Name), attribute.Bool("shadow", rule.Shadow))}}
+	s := c.method.engine.telemetry.scopes.seriesOf(
+		attribute.String("method", c.method.FullMethod), attribute.String("rule", rule.Name), attribute.Bool("shadow", rule.Shadow))
+	return &terms{rule, s, []metric.AddOption{s.labelled}}
 }
 
 // Spend charges units to a metered rule of the call whose handler has ctx.
@@ -135,15 +137,15 @@ func (c *call) draw(ctx context.Context, m *meter, units int64) error {
 		c.billMeter(m)
 	}
 	m.watch.spend(units)
-	if spent := c.method.engine.telemetry.spent; spent.Enabled(ctx) {
-		spent.Add(ctx, units, m.terms.Load().labels...)
+	if t := m.terms.Load(); t.series.spent.Enabled(ctx) {
+		t.series.spent.Add(ctx, units, t.labels...)
 	}
 	return nil
 }
 
 func (c *call) spendRefused(r *Refusal) {
-	c.method.engine.telemetry.spendRefusals.Add(c.Context, 1, metric.WithAttributes(
-		attribute.String("method", r.Method), attribute.String("rule", r.Rule), attribute.String("reason", r.Reason)))
+	s := c.method.engine.telemetry.scopes.seriesOf(attribute.String("method", r.Method), attribute.String("rule", r.Rule), attribute.String("reason", r.Reason))
+	s.spendRefusals.Add(c.Context, 1, s.labelled)
 	c.metering.mu.Lock()
 	defer c.metering.mu.Unlock()
 	c.metering.refused = true

@@ -47,54 +47,36 @@ const logInterval = time.Minute
 // telemetry reports to OpenTelemetry, the log and the user's hooks. Its maps
 // are bounded by the rules, since nothing of a caller's is a label.
 type telemetry struct {
-	config                                  *Config
-	meter                                   metric.Meter
-	decisions, incidents, shed, storeErrors metric.Int64Counter
-	spent, spendRefusals, fetched, returned metric.Int64Counter
-	trialDecisions                          metric.Int64Counter
-	waits, queueTime, latency               metric.Float64Histogram
+	config *Config
+	meter  metric.Meter
+	scopes scopes
+	// first tells whether anyone listens, which is the same in every scope.
+	first              *ruleInstruments
+	shed, storeErrors  metric.Int64Counter
+	queueTime, latency metric.Float64Histogram
 
 	mu     sync.RWMutex
-	labels map[Decision]attribute.Set
+	labels map[Decision]*series
 	logged map[[3]string]time.Time
 }
 
 func newTelemetry(c *Config) (*telemetry, error) {
-	t := &telemetry{config: c, labels: map[Decision]attribute.Set{}, logged: map[[3]string]time.Time{}}
-	t.meter = c.Meters.Meter("github.com/protoguard/protoguard/interceptor")
-	var errs []error
-	counter := func(name, unit, description string) metric.Int64Counter {
-		c, err := t.meter.Int64Counter(name, metric.WithUnit(unit), metric.WithDescription(description))
-		errs = append(errs, err)
-		return c
-	}
-	seconds := func(name, description string, bounds ...float64) metric.Float64Histogram {
-		h, err := t.meter.Float64Histogram(name, metric.WithUnit("s"), metric.WithDescription(description),
-			metric.WithExplicitBucketBoundaries(bounds...))
-		errs = append(errs, err)
-		return h
-	}
-	t.decisions = counter("protoguard.decisions", "{decision}", "Verdicts of rules on calls.")
-	t.trialDecisions = counter("protoguard.trial.decisions", "{decision}", "Verdicts that limits on trial would have given.")
-	t.incidents = counter("protoguard.incidents", "{incident}", "Lost leases and other failures that callers do not see.")
-	t.spent = counter("protoguard.meter.spent", "{unit}", "Units that handlers have spent on metered rules.")
-	t.spendRefusals = counter("protoguard.meter.refusals", "{refusal}", "Spends that were refused.")
-	t.fetched = counter("protoguard.prefetch.fetched", "{unit}", "Units that were charged ahead of calls.")
-	t.returned = counter("protoguard.prefetch.returned", "{unit}", "Prefetched units that were not used.")
-	t.shed = counter("protoguard.store.shed", "{operation}", "Operations that waited too long for a Redis that is up.")
-	t.storeErrors = counter("protoguard.store.errors", "{error}", "Round trips to Redis that failed.")
-	t.waits = seconds("protoguard.wait.duration", "Time that calls waited for a rule.",
-		.001, .005, .025, .1, .25, .5, 1, 2.5, 5, 10, 30)
-	t.queueTime = seconds("protoguard.store.queue.duration", "Time that the oldest operation of each batch waited to be sent to Redis.",
+	t := &telemetry{config: c, meter: c.Meters.Meter(scopeName), labels: map[Decision]*series{}, logged: map[[3]string]time.Time{}}
+	first, err := newRuleInstruments(t.meter)
+	t.first, t.scopes = first, scopes{provider: c.Meters, latest: first, series: map[attribute.Distinct]*series{}}
+	m := instrumentMaker{meter: t.meter}
+	t.shed = m.counter("protoguard.store.shed", "{operation}", "Operations that waited too long for a Redis that is up.")
+	t.storeErrors = m.counter("protoguard.store.errors", "{error}", "Round trips to Redis that failed.")
+	t.queueTime = m.seconds("protoguard.store.queue.duration", "Time that the oldest operation of each batch waited to be sent to Redis.",
 		.0001, .001, .005, .025, .1, .25, .5, 1, 2.5, 5)
-	t.latency = seconds("protoguard.store.duration", "Duration of round trips to Redis.",
+	t.latency = m.seconds("protoguard.store.duration", "Duration of round trips to Redis.",
 		.0001, .00025, .0005, .001, .0025, .005, .01, .025, .05, .1, .25, 1)
-	return t, errors.Join(errs...)
+	return t, errors.Join(err, m.err)
 }
 
 // wanted reports whether anyone listens to the decisions on a call.
 func (t *telemetry) wanted(ctx context.Context) bool {
-	return len(t.config.Hooks) > 0 || t.decisions.Enabled(ctx) || trace.SpanFromContext(ctx).IsRecording()
+	return len(t.config.Hooks) > 0 || t.first.decisions.Enabled(ctx) || trace.SpanFromContext(ctx).IsRecording()
 }
 
 func (c *call) decided(d Decision) {
@@ -103,22 +85,21 @@ func (c *call) decided(d Decision) {
 		return
 	}
 	d.Method = c.method.FullMethod
-	labels := t.labelsOf(d)
-	measured := metric.WithAttributeSet(labels)
-	t.decisions.Add(ctx, 1, measured)
+	s := t.labelsOf(d)
+	s.decisions.Add(ctx, 1, s.labelled)
 	if d.Waited > 0 {
-		t.waits.Record(ctx, d.Waited.Seconds(), measured)
+		s.waits.Record(ctx, d.Waited.Seconds(), s.labelled)
 	}
 	if span := trace.SpanFromContext(ctx); span.IsRecording() {
 		span.AddEvent("protoguard.decision",
-			trace.WithAttributes(append(labels.ToSlice(), attribute.Float64("waited", d.Waited.Seconds()))...))
+			trace.WithAttributes(append(s.labels.ToSlice(), attribute.Float64("waited", d.Waited.Seconds()))...))
 	}
 	for _, hook := range t.config.Hooks {
 		hook(ctx, d)
 	}
 }
 
-func (t *telemetry) labelsOf(d Decision) attribute.Set {
+func (t *telemetry) labelsOf(d Decision) *series {
 	d.Waited, d.Err = 0, nil
 	t.mu.RLock()
 	labels, ok := t.labels[d]
@@ -126,7 +107,7 @@ func (t *telemetry) labelsOf(d Decision) attribute.Set {
 	if ok {
 		return labels
 	}
-	labels = attribute.NewSet(
+	labels = t.scopes.seriesOf(
 		attribute.String("method", d.Method),
 		attribute.String("rule", d.Rule),
 		attribute.String("result", d.Result),
@@ -145,11 +126,9 @@ func (c *call) incident(what incident, rule string, cause error) {
 }
 
 func (t *telemetry) incident(ctx context.Context, what incident, method, rule string, cause error) {
-	labels := []attribute.KeyValue{
-		attribute.String("method", method), attribute.String("rule", rule), attribute.String("incident", what.label),
-	}
-	t.incidents.Add(ctx, 1, metric.WithAttributes(labels...))
-	trace.SpanFromContext(ctx).AddEvent("protoguard.incident", trace.WithAttributes(labels...))
+	s := t.scopes.seriesOf(attribute.String("method", method), attribute.String("rule", rule), attribute.String("incident", what.label))
+	s.incidents.Add(ctx, 1, s.labelled)
+	trace.SpanFromContext(ctx).AddEvent("protoguard.incident", trace.WithAttributes(s.labels.ToSlice()...))
 
 	key := [...]string{what.label, method, rule}
 	t.mu.Lock()
@@ -165,23 +144,24 @@ func (t *telemetry) incident(ctx context.Context, what incident, method, rule st
 
 // tried counts a trial's verdict. It reaches no span or hook, since the call may be over.
 func (t *telemetry) tried(method, rule, result, reason string) {
-	if ctx := context.Background(); t.trialDecisions.Enabled(ctx) {
-		t.trialDecisions.Add(ctx, 1, metric.WithAttributes(attribute.String("method", method), attribute.String("rule", rule),
-			attribute.String("result", result), attribute.String("reason", reason)))
+	if ctx := context.Background(); t.first.trialDecisions.Enabled(ctx) {
+		s := t.scopes.seriesOf(attribute.String("method", method), attribute.String("rule", rule),
+			attribute.String("result", result), attribute.String("reason", reason))
+		s.trialDecisions.Add(ctx, 1, s.labelled)
 	}
 }
 
 // prefetched counts an event of the limiter. A shared rule has no method.
 func (t *telemetry) prefetched(e ratelimit.PrefetchEvent) {
 	ctx := context.Background()
-	labels := metric.WithAttributes(attribute.String("method", e.Rule.Scope), attribute.String("rule", e.Rule.Name))
+	s := t.scopes.seriesOf(attribute.String("method", e.Rule.Scope), attribute.String("rule", e.Rule.Name))
 	switch {
 	case e.Err != nil:
 		t.incident(ctx, settleFailed, e.Rule.Scope, e.Rule.Name, e.Err)
 	case e.Fetched > 0:
-		t.fetched.Add(ctx, e.Fetched, labels)
+		s.fetched.Add(ctx, e.Fetched, s.labelled)
 	default:
-		t.returned.Add(ctx, e.Returned, labels)
+		s.returned.Add(ctx, e.Returned, s.labelled)
 	}
 }
 
