@@ -58,9 +58,13 @@ func (e *mismatchError) Is(target error) bool { return target == ErrUnsupported 
 
 // partitionKeys returns those of the record and of the mark.
 func (s *shared) partitionKeys() []string {
-	// The kind and the tag are the ones that earlier releases gave the mark, so an ACL that fits them allows both.
-	tag := "{" + s.opts.Namespace + ":o1:overrides}"
-	return []string{s.Prefix("o1", "partitions") + tag, s.Prefix("o1", "seen") + tag}
+	return []string{s.SettingKey("partitions"), s.SettingKey("seen")}
+}
+
+// SettingKey returns the key of something that a namespace has once. All lie in one slot.
+func (s *shared) SettingKey(name string) string {
+	// The kind and the tag are the ones that earlier releases gave the mark, so an ACL that fits them allows all.
+	return s.Prefix("o1", name) + "{" + s.opts.Namespace + ":o1:overrides}"
 }
 
 func (l *Link) openPartitions() {
