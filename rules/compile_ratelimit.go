@@ -17,26 +17,28 @@ const (
 
 func (c *ruleCompiler) rateLimit(option *protoguardv1.RateLimit) *RateLimit {
 	r := &RateLimit{
-		Algorithm:    cmp.Or(option.GetAlgorithm(), protoguardv1.Algorithm_ALGORITHM_FIXED_WINDOW),
-		OnStoreError: cmp.Or(option.GetOnStoreError(), protoguardv1.OnStoreError_ON_STORE_ERROR_LOCAL),
-		Wait:         c.duration("wait", option.GetWait(), 0, 0, maxWait),
-		WaitSet:      option.GetWait() != "",
-		Ban:          c.duration("ban", option.GetBan(), 0, time.Millisecond, maxDuration),
-		Shadow:       option.GetShadow(),
-		Shared:       option.GetShared(),
-		EachMessage:  option.GetEachMessage() && c.env != nil && isStream(c.env.method),
-		Outcome:      option.GetCountIf() != "" || option.GetFinalCost() != "" || option.GetMetered(),
-		Metered:      option.GetMetered(),
-		Prefetch:     int64(min(option.GetPrefetch(), maxUnits)),
-		TrackTop:     option.GetTrackTop(),
-		cost:         c.units("cost", option.GetCost(), asUnits),
-		countIf:      c.optional("count_if", option.GetCountIf(), asCondition.afterHandler()),
-		finalCost:    c.units("final_cost", option.GetFinalCost(), asUnits.afterHandler()),
+		Algorithm:   cmp.Or(option.GetAlgorithm(), protoguardv1.Algorithm_ALGORITHM_FIXED_WINDOW),
+		Wait:        c.duration("wait", option.GetWait(), 0, 0, maxWait),
+		WaitSet:     option.GetWait() != "",
+		Ban:         c.duration("ban", option.GetBan(), 0, time.Millisecond, maxDuration),
+		Shadow:      option.GetShadow(),
+		Shared:      option.GetShared(),
+		EachMessage: option.GetEachMessage() && c.env != nil && isStream(c.env.method),
+		Outcome:     option.GetCountIf() != "" || option.GetFinalCost() != "" || option.GetMetered(),
+		Metered:     option.GetMetered(),
+		Prefetch:    int64(min(option.GetPrefetch(), maxUnits)),
+		TrackTop:    option.GetTrackTop(),
+		cost:        c.units("cost", option.GetCost(), asUnits),
+		countIf:     c.optional("count_if", option.GetCountIf(), asCondition.afterHandler()),
+		finalCost:   c.units("final_cost", option.GetFinalCost(), asUnits.afterHandler()),
 	}
 	if r.Metered {
 		c.checkMetered(option)
 	} else if option.GetEachMessage() && r.Outcome {
 		c.mistake("each_message", "a single message has no outcome for count_if or final_cost to judge: use cost, or a second rule")
+	} else if r.finalCost != nil && isStream(c.env.method) && (option.GetCost() == "" || r.cost.isZero()) {
+		c.mistake("final_cost", "a client that leaves a stream before its total is sent pays only cost: "+
+			"set cost to the most that a stream may use, or replace final_cost with metered: true")
 	}
 	if r.Prefetch > 0 {
 		c.checkPrefetch(option, r)
@@ -55,14 +57,28 @@ func (c *ruleCompiler) rateLimit(option *protoguardv1.RateLimit) *RateLimit {
 		if (l.Per != 0 || l.Period != "") && slices.ContainsFunc(r.Limits, same) {
 			c.mistake(field+"."+periodFields(limit)[0], "another of the rule's limits has the same period: keep one, or move it to a second rule")
 		}
-		r.Limits = append(r.Limits, l)
+		r.Limits, r.Quota = append(r.Limits, l), r.Quota || l.Period != ""
 	}
+	r.OnStoreError = cmp.Or(option.GetOnStoreError(), r.defaultOnStoreError())
 	if !c.failed && r.Algorithm != protoguardv1.Algorithm_ALGORITHM_FIXED_WINDOW && !slices.ContainsFunc(r.Limits, func(l *Limit) bool { return l.Per != 0 }) {
 		c.mistake("algorithm", "has no effect, since it is for limits with per: one with calendar or resets_at is always a fixed window")
 	}
 	r.Rule = c.rule(k, "rate limit", c.config.RateLimitStores)
 	c.checkSameCounters(r)
 	return r
+}
+
+// defaultOnStoreError keeps an outage from giving each replica a budget of its own to spend.
+func (r *RateLimit) defaultOnStoreError() protoguardv1.OnStoreError {
+	if r.Quota || r.Metered {
+		return protoguardv1.OnStoreError_ON_STORE_ERROR_REFUSE
+	}
+	return protoguardv1.OnStoreError_ON_STORE_ERROR_LOCAL
+}
+
+// isZero reports whether a cost is the constant 0.
+func (e *expression) isZero() bool {
+	return e != nil && e.direct != nil && e.direct.source == fromConstant && asInteger(e.direct.kind, e.direct.constant) == 0
 }
 
 func (c *ruleCompiler) checkMetered(option *protoguardv1.RateLimit) {

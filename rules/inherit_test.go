@@ -131,7 +131,7 @@ func TestWhatAStreamReads(t *testing.T) {
 		`key: "request.from" each_message: true`:    {},
 		`allow: {key: "request.from" values: "x"}`:  {Request: true},
 		`when: "vars.plan == ''"`:                   {Vars: true},
-		`final_cost: "response.used"`:               {Response: true},
+		`cost: "9" final_cost: "response.used"`:     {Response: true},
 		`when: "['a'].all(request, request != '')"`: {},
 	} {
 		set := compileFiles(t, prototest.File(t, messages+`service S {

@@ -29,6 +29,8 @@ type RateLimit struct {
 	// Metered is set too, with what the handler has spent.
 	Outcome bool
 	Metered bool
+	// Quota says that some limit has a Period. Only calls whose handler runs count.
+	Quota bool
 	// Prefetch is zero unless the rule is a fixed window with no Wait, Ban or Outcome.
 	Prefetch int64
 	// TrackTop allows the values of the busiest keys to be stored.

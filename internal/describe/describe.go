@@ -31,9 +31,10 @@ type Rule struct {
 // each expression and name.
 func Plan(plan *rules.Plan, code func(string) string) []Rule {
 	w := writer{code: code}
-	limits := func(outcome, eachMessage bool) {
+	limits := func(afterKey, eachMessage bool) {
 		for _, r := range plan.RateLimits {
-			if r.Outcome == outcome && r.EachMessage == eachMessage {
+			late := r.Outcome || r.Quota && plan.Idempotency != nil && !r.EachMessage
+			if late == afterKey && r.EachMessage == eachMessage {
 				w.add(RateLimit, &r.Rule, w.rateLimit(r))
 			}
 		}

@@ -20,8 +20,8 @@ type Method struct {
 	*rules.Plan
 	engine *Engine
 
-	// admission is taken at step 1 and outcome at step 3. Without idempotency
-	// nothing lies between the two, so admission has both.
+	// admission is taken at step 1, and outcome, which includes the quotas, at step 3.
+	// Without idempotency nothing lies between the two, so admission has both.
 	admission, outcome []*RateLimit
 	// eachMessage is taken for every message of a stream.
 	eachMessage []*RateLimit
@@ -59,7 +59,7 @@ func newMethod(e *Engine, plan *rules.Plan) *Method {
 		group := &m.admission
 		if r.EachMessage {
 			group = &m.eachMessage
-		} else if r.Outcome && plan.Idempotency != nil {
+		} else if (r.Outcome || r.Quota) && plan.Idempotency != nil {
 			group = &m.outcome
 		}
 		*group = append(*group, NewRateLimit(plan, r, e.RateLimitStores[r.Store]))
@@ -92,8 +92,14 @@ func newMethod(e *Engine, plan *rules.Plan) *Method {
 
 func (m *Method) waitsAfterKey() bool {
 	return slices.ContainsFunc(m.Locks, func(l *rules.Lock) bool { return l.Wait > 0 }) ||
-		slices.ContainsFunc(m.outcome, func(l *RateLimit) bool { return !l.Shadow && l.Bound.Wait != ratelimit.NoWait })
+		slices.ContainsFunc(m.outcome, func(l *RateLimit) bool {
+			meetsReservations := l.Outcome || l.Shared || len(m.Locks) > 0
+			return !l.Shadow && (l.Wait > 0 || meetsReservations && l.Bound.Wait != ratelimit.NoWait)
+		})
 }
+
+// refusesAfterLimits reports whether a call that every rate limit has admitted may yet be turned away.
+func (m *Method) refusesAfterLimits() bool { return len(m.Locks) > 0 || m.claimsLast }
 
 // messageType prefers the generated type, which other interceptors and the
 // user's functions expect.

@@ -18,6 +18,9 @@ type charge struct {
 	costs    []int64             // of the reservations, once the outcome is known
 	bill     *bill
 	watches  *watch // the first, or nil
+	// reservesQuotas says that the handler may not run, so that quotas are only reserved.
+	reservesQuotas bool
+	settled        bool
 
 	// The slices start in these, so that a single limit allocates nothing.
 	limitSpace [1]*RateLimit
@@ -31,6 +34,7 @@ func (c *call) admit(limits []*RateLimit) error {
 	m := c.method
 	closed := func() bool { return m.engine.calls.Closed() && m.enforced != nil }
 	if !closed() {
+		c.admitted.reservesQuotas = m.refusesAfterLimits()
 		// Close may come while the call waits for Redis, and does not wait for it in turn.
 		if err := c.take(c.Context, &c.admitted, limits, c); err != nil || !closed() {
 			return err
@@ -40,22 +44,25 @@ func (c *call) admit(limits []*RateLimit) error {
 	return c.storeFailed(m.enforced, errClosed)
 }
 
-func (c *call) refundAdmission() {
-	if !c.admitted.granted() {
+func (c *call) refundAdmission() { c.refund(&c.admitted) }
+
+// refund gives back all of a charge but its meters.
+func (c *call) refund(ch *charge) {
+	if !ch.granted() {
 		return
 	}
-	if err := c.admitted.decision.Cancel(c.Context); err != nil {
-		c.incident(settleFailed, c.admitted.limits[0].Name, err)
+	if err := ch.decision.Cancel(c.Context); err != nil {
+		c.incident(settleFailed, ch.limits[0].Name, err)
 	}
-	c.admitted.decision = nil
+	ch.decision = nil
 }
 
-// reserve takes the outcome limits that had to wait for the idempotency key.
+// reserve takes the quotas and the outcome limits that had to wait for the idempotency key.
 func (c *call) reserve() error {
 	if len(c.method.outcome) == 0 {
 		return nil
 	}
-	c.reserved = &charge{}
+	c.reserved = &charge{reservesQuotas: c.method.refusesAfterLimits()}
 	err := c.take(c.Context, c.reserved, c.method.outcome, c)
 	if r, ok := err.(*Refusal); ok && r.Reason != reasonRuleEvaluationFailed.name { //nolint:errorlint // take returns it bare
 		c.refundAdmission() // a call that one rate limit refuses is charged by none
@@ -120,6 +127,9 @@ func (c *call) prepare(ch *charge, limits []*RateLimit, input rules.Call) error 
 		switch {
 		case applies && err == nil:
 			check.Reserve, check.Metered = check.Reserve && !l.Metered, l.Metered
+			if ch.reservesQuotas && l.Quota && !l.Outcome {
+				check.Reserve, check.Rule = true, withoutPrefetch(check.Rule)
+			}
 			if l.TrackTop || set.HasTrials() {
 				c.watch(ch, l, check, set, input)
 			}
@@ -132,6 +142,16 @@ func (c *call) prepare(ch *charge, limits []*RateLimit, input rules.Call) error 
 		}
 	}
 	return nil
+}
+
+// withoutPrefetch returns a rule whose units can be reserved.
+func withoutPrefetch(rule *ratelimit.Rule) *ratelimit.Rule {
+	if rule.Prefetch == 0 {
+		return rule
+	}
+	direct := *rule
+	direct.Prefetch = 0
+	return &direct
 }
 
 func (c *call) takeFailed(ctx context.Context, ch *charge, err error) error {
@@ -167,7 +187,7 @@ func (c *call) reportLimits(ch *charge, d *ratelimit.Decision) {
 
 // evaluateCosts evaluates the final cost of each reservation.
 func (c *call) evaluateCosts(ch *charge, r *Reply) {
-	if !ch.granted() {
+	if !ch.granted() || ch.settled {
 		return
 	}
 	unreadable := r.Err == nil && r.Response != nil && c.response == nil
@@ -191,10 +211,16 @@ func (c *call) evaluateCosts(ch *charge, r *Reply) {
 	ch.costs = costs
 }
 
+func isPlain(check ratelimit.Check) bool { return !check.Reserve && !check.Metered }
+
 // settle ends the reservations. Those without a final cost count in full, unless
 // the handler never started.
 func (c *call) settle(ch *charge, started bool) {
-	if !ch.granted() {
+	if !ch.granted() || ch.settled {
+		return
+	}
+	if !started && ch == c.reserved && slices.ContainsFunc(ch.checks, isPlain) {
+		c.refund(ch) // quotas, since no rule was left to refuse the call: its key was lost or timed out
 		return
 	}
 	first := slices.IndexFunc(ch.checks, func(check ratelimit.Check) bool { return check.Reserve })
@@ -211,6 +237,7 @@ func (c *call) settle(ch *charge, started bool) {
 			}
 		}
 	}
+	ch.costs, ch.settled = costs, true
 	if ch.watches != nil {
 		ch.endReservedWatches(costs)
 	}

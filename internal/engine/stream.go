@@ -34,9 +34,17 @@ func (m *Method) Stream(ctx context.Context, t Transport, conn Conn, handler fun
 	return s.answer(s.call.run(admission, func(ctx context.Context) Reply {
 		s.ctx, s.cancel = context.WithCancelCause(context.WithValue(ctx, quotasKey{}, s))
 		defer s.stop()
-		s.call.bill(&s.call.admitted) // a stream may last long, and its opening is final now
+		s.call.chargeOpening()
 		return s.end(handler(s))
 	}))
+}
+
+// chargeOpening makes final what does not depend on the stream's outcome, since that may be long in coming.
+func (c *call) chargeOpening() {
+	if ch := &c.admitted; !slices.ContainsFunc(ch.limits, func(l *RateLimit) bool { return l.Outcome && !l.Metered }) {
+		c.settle(ch, true) // the quotas, which were reserved while a lock could refuse
+	}
+	c.bill(&c.admitted)
 }
 
 // open reads the first message if the decision needs it, and returns the rate

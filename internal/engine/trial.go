@@ -97,7 +97,7 @@ func (t *trials) judge(w *watch, units int64) {
 }
 
 func (t *trials) decide(w *watch, units int64) (_ ratelimit.Verdict, ok bool) {
-	ctx, check := context.Background(), ratelimit.Check{Rule: w.candidate, Key: w.key, Cost: w.cost, Reserve: w.limit.Outcome}
+	ctx, check := context.Background(), ratelimit.Check{Rule: w.candidate, Key: w.key, Cost: w.cost, Reserve: w.reserved}
 	d, err := t.limiter().Take(ctx, check) // which refuses a nil rule
 	if err != nil || d.Results[0].Degraded {
 		return 0, false

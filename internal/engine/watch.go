@@ -20,6 +20,8 @@ type watch struct {
 	key    string
 	cost   int64
 	next   *watch // of the same charge
+	// reserved says that cost is an estimate, for a settlement or a meter to replace.
+	reserved bool
 
 	trial     *override.Override // nil if none governs the call
 	candidate *ratelimit.Rule
@@ -40,7 +42,7 @@ func (c *call) watch(ch *charge, l *RateLimit, check ratelimit.Check, overrides 
 	}
 	w := &watch{
 		engine: c.method.engine, limit: l, method: c.method.FullMethod,
-		index: len(ch.checks), key: check.Key, cost: check.Cost, next: ch.watches, trial: trial,
+		index: len(ch.checks), key: check.Key, cost: check.Cost, next: ch.watches, trial: trial, reserved: !isPlain(check),
 	}
 	if l.Metered {
 		w.cost = 1 // all that it needs to be admitted
@@ -94,7 +96,7 @@ func (ch *charge) refusedByAnother(d *ratelimit.Decision, index int) bool {
 
 func (ch *charge) endPlainWatches() {
 	for w := range ch.allWatches() {
-		if !w.limit.Outcome {
+		if !w.reserved {
 			w.end(w.cost)
 		}
 	}

@@ -185,7 +185,8 @@ func (Algorithm) EnumDescriptor() ([]byte, []int) {
 type OnStoreError int32
 
 const (
-	// The same as ON_STORE_ERROR_LOCAL.
+	// ON_STORE_ERROR_REFUSE for a rule with calendar, resets_at or metered, and
+	// ON_STORE_ERROR_LOCAL for any other.
 	OnStoreError_ON_STORE_ERROR_UNSPECIFIED OnStoreError = 0
 	// Each server process applies the limits by itself, from the usage that it last
 	// saw. If the store is up but overloaded, calls fail with UNAVAILABLE.
@@ -403,7 +404,8 @@ type RateLimit struct {
 	// count_if, final_cost or metered is called an outcome limit.
 	CountIf string `protobuf:"bytes,8,opt,name=count_if,json=countIf,proto3" json:"count_if,omitempty"`
 	// Expression, integer, after the handler. What the call really cost, charged
-	// in place of `cost`: "response.used_tokens".
+	// in place of `cost`: "response.used_tokens". On a stream it needs `cost` too,
+	// since a client can leave before the total is sent.
 	FinalCost string `protobuf:"bytes,9,opt,name=final_cost,json=finalCost,proto3" json:"final_cost,omitempty"`
 	// The handler reports units as it uses them, with interceptor.Spend, and the
 	// call is charged exactly those, however it ends. `cost` is only the first
@@ -444,7 +446,8 @@ type RateLimit struct {
 	// The name of a Go function that answers a refused call, with a fallback
 	// response or an error of its own.
 	OnReject string `protobuf:"bytes,17,opt,name=on_reject,json=onReject,proto3" json:"on_reject,omitempty"`
-	// What happens to calls while the store is failing.
+	// What happens to calls while the store is failing. Default: they are refused
+	// if the rule has calendar, resets_at or metered, and otherwise limited locally.
 	OnStoreError  OnStoreError `protobuf:"varint,18,opt,name=on_store_error,json=onStoreError,proto3,enum=protoguard.v1.OnStoreError" json:"on_store_error,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -632,6 +635,9 @@ func (x *RateLimit) GetOnStoreError() OnStoreError {
 //	limit: {count: 100, per: "1m"}
 //	limit: {count: 1000000, calendar: CALENDAR_MONTH, time_zone: "Europe/Berlin"}
 //	limit: {count_from: "int(vars.tokens)", resets_at: "vars.period_end"}
+//
+// A rule with calendar or resets_at is a quota. All of its limits count only the
+// calls whose handler runs: not a replay, nor a call that a lock refuses.
 type Limit struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The units, at most 10^15. With 0, every call is refused. Set either this or
