@@ -69,7 +69,12 @@ func (l *lane) updateBreaker() (report func()) {
 	if i := slices.IndexFunc(l.probes, func(p *probe) bool { return p.state == finished }); i >= 0 {
 		p := l.probes[i]
 		l.probes = slices.Delete(l.probes, i, i+1)
+		wasDown, took := l.down.Load() != nil, l.clock-p.started
 		report = l.applyProbe(p)
+		// No call is sent in an outage, so only probes can show that it goes on.
+		if report == nil && wasDown && p.err != nil && !errors.Is(p.err, errProbeAgain) {
+			report = func() { l.link.reporter.roundTrip(took, p.err) }
+		}
 	}
 	if (l.wantsProbe() || l.quiet >= l.probeAfter()) && l.clock >= l.nextProbe && len(l.probes) < maxProbesInFlight {
 		l.nextProbe = l.clock + l.link.opts.Timeout + probeInterval

@@ -2,6 +2,7 @@ package faults_test
 
 import (
 	"fmt"
+	"slices"
 	"testing"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -54,4 +55,29 @@ func TestAnOutageShowsInTheMetricsOfALargeAPI(t *testing.T) {
 		}
 		expect.Equal(t, "series", byDegraded, map[string]int{"false": 3 * size, "true": 3 * size})
 	}
+}
+
+// An alert needs the counter to go on rising, although no call is sent once the outage is known.
+func TestStoreErrorsRiseThroughoutAnOutage(t *testing.T) {
+	t.Parallel()
+	registry, server, logged := prometheus.NewRegistry(), redistest.Start(t), &journal{}
+	reader, err := exporter.New(exporter.WithRegisterer(registry))
+	expect.NoError(t, err)
+	r := start(t, server.Client(t), rig.Methods{"Call": hourly("a", 10, "")}, done, logged.option(),
+		interceptor.WithMeterProvider(metric.NewMeterProvider(metric.WithReader(reader))))
+	r.Call("Call", id(1)).Is(rig.OK)
+	server.Stop(t)
+	expect.Await(t, "the outage", func() bool { return slices.Contains(logged.lines(), "protoguard: Redis is unavailable") })
+	storeErrors := func() (n float64) {
+		families, err := registry.Gather()
+		expect.NoError(t, err)
+		for _, family := range families {
+			if family.GetName() == "protoguard_store_errors_total" {
+				n = family.GetMetric()[0].GetCounter().GetValue()
+			}
+		}
+		return n
+	}
+	known := storeErrors()
+	expect.Await(t, "more errors", func() bool { return storeErrors() > known+2 })
 }
