@@ -76,9 +76,12 @@ func (r *retrier) intercept(ctx context.Context, method string, req, reply any,
 			return nil
 		}
 		f := readFailure(method, err, trailer)
-		if !f.refused {
+		switch {
+		case !f.refused:
 			doubt = err
-		} else if doubt != nil && !f.aboutKey {
+		case doubt != nil && f.aboutKey:
+			err = withEarlier(err, doubt)
+		case doubt != nil:
 			err = doubt // the refusal would tell the caller that nothing has happened
 		}
 		wait, ok := f.pause(ctx, attempt)

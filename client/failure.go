@@ -2,6 +2,7 @@ package client
 
 import (
 	"context"
+	"fmt"
 	"math/rand/v2"
 	"strconv"
 	"strings"
@@ -42,7 +43,7 @@ func readFailure(method string, err error, trailer metadata.MD) failure {
 			// A handler that returns another guard's refusal has run. That status
 			// names another method, or comes without the guard's trailer.
 			if detail.GetDomain() == "protoguard" && detail.GetMetadata()["method"] == method && len(pushback) > 0 {
-				f.refused, f.aboutKey = !mayHaveCommitted(detail), strings.HasPrefix(detail.GetReason(), "IDEMPOTENCY_")
+				f.refused, f.aboutKey = !followsHandler(detail), strings.HasPrefix(detail.GetReason(), "IDEMPOTENCY_")
 			}
 		}
 	}
@@ -55,10 +56,11 @@ func readFailure(method string, err error, trailer metadata.MD) failure {
 	return f
 }
 
-// mayHaveCommitted picks out the one refusal that can follow the handler: a SQL
-// store answers so when it could not confirm the commit.
-func mayHaveCommitted(info *errdetails.ErrorInfo) bool {
-	return info.GetReason() == "STORE_UNAVAILABLE" && info.GetMetadata()["rule"] == "idempotency"
+// followsHandler picks out the refusals that can come after the handler has had an
+// effect: that of a Spend, and a SQL store's when it could not confirm the commit.
+func followsHandler(info *errdetails.ErrorInfo) bool {
+	return info.GetMetadata()["handler_ran"] != "" ||
+		info.GetReason() == "STORE_UNAVAILABLE" && info.GetMetadata()["rule"] == "idempotency"
 }
 
 // pause returns how long to wait before the next attempt, or false if waiting is
@@ -77,4 +79,12 @@ func (f failure) pause(ctx context.Context, attempt int) (time.Duration, bool) {
 		return 0, false
 	}
 	return wait + rand.N(jitter+1), true
+}
+
+// withEarlier adds to a refusal's message how the attempt that may have run has ended,
+// which the server does not keep.
+func withEarlier(refusal, earlier error) error {
+	st, first := status.Convert(refusal).Proto(), status.Convert(earlier)
+	st.Message += fmt.Sprintf(" (an earlier attempt ended with %s: %s)", first.Code(), first.Message())
+	return status.ErrorProto(st)
 }

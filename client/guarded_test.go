@@ -21,6 +21,7 @@ import (
 	"google.golang.org/protobuf/types/dynamicpb"
 
 	"github.com/protoguard/protoguard/client"
+	"github.com/protoguard/protoguard/guardtest"
 	"github.com/protoguard/protoguard/idempotency"
 	"github.com/protoguard/protoguard/interceptor"
 	"github.com/protoguard/protoguard/internal/testing/expect"
@@ -201,13 +202,33 @@ func TestARefusalFromDownstreamDoesNotRepeatTheHandler(t *testing.T) {
 	}).want(t, codes.ResourceExhausted, 1, 1)
 }
 
-func TestAHandlersUnavailableIsRetriedUntilItIsStored(t *testing.T) {
-	flaky := func(_ context.Context, g *guarded) error {
-		if g.runs.Load() < 3 {
-			return status.Error(codes.Unavailable, "try later")
+func TestAHandlersUnavailableRunsAgainOnlyIfItHadNoEffect(t *testing.T) {
+	flaky := func(err error) handler {
+		return func(_ context.Context, g *guarded) error {
+			if g.runs.Load() < 3 {
+				return err
+			}
+			return nil
 		}
-		return nil
 	}
-	serve(t, rule(""), flaky).want(t, codes.OK, 3, 3)
-	serve(t, rule(`store_if: "true"`), flaky).want(t, codes.Unavailable, 2, 1)
+	down := status.Error(codes.Unavailable, "the bank is down")
+	serve(t, rule(""), flaky(interceptor.NoEffect(down))).want(t, codes.OK, 3, 3)
+	serve(t, rule(`store_if: "status.code == OK"`), flaky(down)).want(t, codes.OK, 3, 3)
+	serve(t, rule(`rerun_abandoned: true`), flaky(down)).want(t, codes.OK, 3, 3)
+	serve(t, rule(`store_if: "true"`), flaky(down)).want(t, codes.Unavailable, 2, 1)
+
+	g := serve(t, rule(""), flaky(down))
+	g.want(t, codes.FailedPrecondition, 2, 1)
+	_, err := g.pay(t.Context())
+	expect.Equal(t, "the reason", guardtest.RefusalOf(err).Reason, interceptor.ReasonIdempotencyOutcomeUnknown)
+	if !strings.Contains(err.Error(), "Unavailable: the bank is down") {
+		t.Errorf("the first attempt's error is lost: %v", err)
+	}
+}
+
+func TestARefusedSpendDoesNotRepeatTheHandler(t *testing.T) {
+	g := serve(t, option("method", `rate_limit {name: "units" metered: true limit {count: 10 per: "30s"}}`), func(ctx context.Context, _ *guarded) error {
+		return errors.Join(interceptor.Spend(ctx, "units", 8), interceptor.Spend(ctx, "units", 8))
+	})
+	g.want(t, codes.ResourceExhausted, 1, 1)
 }

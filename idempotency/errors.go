@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/protoguard/protoguard/internal/effect"
 	"github.com/protoguard/protoguard/internal/redislink"
 )
 
@@ -34,9 +35,10 @@ var (
 	ErrOverloaded = redislink.ErrOverloaded
 )
 
-// ErrNoEffect is for the function given to [Runner.Do] to wrap in its error. It
-// says that the function changed nothing, which frees the key.
-var ErrNoEffect = errors.New("idempotency: the call had no effect")
+// ErrNoEffect is for a guarded handler, or the function given to [Runner.Do], to wrap
+// in its error. It says that the function changed nothing, which frees the key.
+// interceptor.NoEffect wraps it without changing what the handler's caller gets.
+var ErrNoEffect = effect.ErrNone
 
 // ErrClaimLost is the [context.Cause] of a function's context once its claim
 // could not be renewed, was taken over, or outlived the Runner.

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/protoguard/protoguard/internal/drain"
+	"github.com/protoguard/protoguard/internal/effect"
 	"github.com/protoguard/protoguard/internal/redislink"
 	"github.com/protoguard/protoguard/internal/retry"
 	"github.com/protoguard/protoguard/internal/waitroom"
@@ -75,10 +76,13 @@ func positiveOr[T int | time.Duration](value, fallback T) T { return cmp.Or(max(
 //
 // fn runs in the calling goroutine, with the context that [Claim.Context]
 // describes. If it returns no error, its result is stored. An error is returned
-// as it is and never stored: if it wraps [ErrNoEffect] the key is free again, and
+// and never stored: if it wraps [ErrNoEffect] the key is free again, and
 // after any other error or a panic the key is abandoned, since fn may have had its
 // effect. To replay a failure, encode it in the result. With a [TxStore], any
 // error or panic rolls back and frees the key.
+//
+// The returned error still matches ErrNoEffect, but frees no other key: a function
+// or a handler that passes it on may have had an effect of its own.
 //
 // Other errors are those of [Runner.Begin] and [Claim.Complete].
 func (r *Runner) Do(ctx context.Context, req Request, fn func(context.Context) ([]byte, error)) (Result, error) {
@@ -89,8 +93,9 @@ func (r *Runner) Do(ctx context.Context, req Request, fn func(context.Context) (
 	defer claim.Abandon()
 
 	value, err := fn(claim.Context())
-	if errors.Is(err, ErrNoEffect) {
+	if effect.None(err) {
 		claim.Release()
+		err = effect.Confine(err)
 	} else if err == nil {
 		err = claim.Complete(value)
 	}

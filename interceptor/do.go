@@ -74,7 +74,7 @@ func (g *Guard) Do(ctx context.Context, fullMethod string, request proto.Message
 
 func asResponse(answer any, err error) (proto.Message, error) {
 	response, _ := answer.(proto.Message)
-	return response, err
+	return response, confine(err)
 }
 
 // local is the [engine.Transport] of Do and Peek, which have nowhere to write metadata.

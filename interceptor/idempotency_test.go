@@ -135,9 +135,9 @@ func TestIdempotencyOptions(t *testing.T) {
 
 func TestStoreIf(t *testing.T) {
 	for storeIf, wantRuns := range map[string][3]int64{
-		``:                                   {1, 1, 2},
-		`store_if: "status.code == OK"`:      {1, 2, 2},
-		`store_if: "1 / response.used == 7"`: {1, 1, 1},
+		`store_if: "status.code != UNAVAILABLE"`: {1, 1, 2},
+		`store_if: "status.code == OK"`:          {1, 2, 2},
+		`store_if: "1 / response.used == 7"`:     {1, 1, 1},
 	} {
 		r := start(t, `idempotency: {key: "request" `+storeIf+`}`)
 		r.handle = failWithN

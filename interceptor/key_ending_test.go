@@ -47,7 +47,6 @@ func TestErrorAfterALostLeaseIsAnUnknownOutcome(t *testing.T) {
 			}
 			first := rig{service: rpc(unary, fmt.Sprintf(policy, "")), opts: opts, handle: failOnceCancelled}.start(t)
 			rerun := start(t, `idempotency: {key: "request.id" store: "sound" rerun_abandoned: true}`, opts...)
-			// UNAVAILABLE would free the key, were it the handler's own verdict.
 			for _, code := range []codes.Code{codes.Canceled, codes.Internal, codes.Unavailable} {
 				req := &request{Id: code.String(), N: int64(code)}
 				first.call(req).fails(code)
@@ -133,7 +132,7 @@ func TestTheKeyIsFreedLast(t *testing.T) {
 	observe := func(ended func()) idempotency.Store {
 		return observedRecords{idempotency.NewMemoryStore(idempotency.MemoryOptions{}), ended}
 	}
-	noEffect := func() error { return status.Error(codes.Unavailable, "nothing happened") }
+	noEffect := func() error { return interceptor.NoEffect(status.Error(codes.Unavailable, "nothing happened")) }
 	t.Run("after the lock", func(t *testing.T) { retryWhenTheKeyIsFree(t, policy+lockWithoutWait, observe, noEffect) })
 	t.Run("after the reservation", func(t *testing.T) {
 		retryWhenTheKeyIsFree(t, policy+limit("a", `count_if: "status.code == OK" wait: "0s"`+onceAMinute), observe, noEffect)

@@ -393,11 +393,17 @@ func TestMeteringWithIdempotency(t *testing.T) {
 		r.call(&request{Id: "a", N: 20}).ok().replayed()
 		expect.Equal(t, "a replay", events.take(), []string{"tokens [] 30"})
 
-		// A refusal is not stored, so that a retry can succeed once there is room.
+		// The handler has worked before the refusal, so a retry must not repeat that.
 		r.call(&request{Id: "b", N: 90}).limited("tokens")
-		r.call(&request{Id: "b", N: 90}).limited("tokens").trails("idempotency-replayed", "")
-		expect.Equal(t, "a retry", events.take(), []string{"tokens [] 10", "tokens [] 10"})
-		expect.Equal(t, "used", r.used("tokens"), 50)
+		r.call(&request{Id: "b", N: 90}).refused(codes.FailedPrecondition, interceptor.ReasonIdempotencyOutcomeUnknown, "idempotency")
+		expect.Equal(t, "a retry", events.take(), []string{"tokens [] 10"})
+		expect.Equal(t, "used", r.used("tokens"), 40)
+
+		r.handle = func(ctx context.Context, req *request) (*response, error) {
+			return &response{}, interceptor.NoEffect(spend(ctx, req.GetN()))
+		}
+		r.call(&request{Id: "c", N: 90}).limited("tokens")
+		r.call(&request{Id: "c", N: 90}).limited("tokens").trails("idempotency-replayed", "")
 	})
 
 	r := rig{service: rpc(unary, tokens(100, "")+`idempotency: {key: "request.id" store_if: "true"}`),

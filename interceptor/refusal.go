@@ -55,6 +55,8 @@ type Refusal struct { //nolint:errname // it is an answer first, and an error on
 	// Cause is the failure of a store or an expression, if there was one. It
 	// may quote the caller's values, and is never sent.
 	Cause error
+	// HandlerRan says that the refusal is that of a [Spend], so the call may have had an effect.
+	HandlerRan bool
 }
 
 // A Violation is a limit that had no room for a call. With
@@ -71,7 +73,7 @@ func newRefusal(r *engine.Refusal) error {
 	}
 	return &Refusal{
 		Reason: Reason(r.Reason), Code: codes.Code(r.Code), Method: r.Method, Rule: r.Rule, Message: r.Message,
-		RetryAfter: r.RetryAfter, Violations: violations, Cause: r.Cause,
+		RetryAfter: r.RetryAfter, Violations: violations, Cause: r.Cause, HandlerRan: r.HandlerRan,
 	}
 }
 
@@ -100,11 +102,15 @@ func (r *Refusal) Error() string { return status.New(r.Code, r.Message).String()
 
 // GRPCStatus returns the refusal as the caller receives it.
 func (r *Refusal) GRPCStatus() *status.Status {
-	details := []protoadapt.MessageV1{&errdetails.ErrorInfo{
+	info := &errdetails.ErrorInfo{
 		Domain:   Domain,
 		Reason:   string(r.Reason),
 		Metadata: map[string]string{"rule": r.Rule, "method": r.Method},
-	}}
+	}
+	if r.HandlerRan {
+		info.Metadata["handler_ran"] = "true"
+	}
+	details := []protoadapt.MessageV1{info}
 	if r.RetryAfter > 0 {
 		delay := time.Duration(engine.UnitsUp(r.RetryAfter, time.Millisecond)) * time.Millisecond
 		details = append(details, &errdetails.RetryInfo{RetryDelay: durationpb.New(delay)})

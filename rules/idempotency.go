@@ -119,8 +119,13 @@ func (k key) isWholeRequest() bool {
 	return len(k) == 1 && d != nil && d.source == fromRequest && len(d.path) == 0
 }
 
+// HasStoreIf reports whether the rule sets store_if. Only then does a false
+// [Idempotency.StoreIf] say that the call had no effect.
+func (i *Idempotency) HasStoreIf() bool { return i.storeIf != nil }
+
 // StoreIf reports whether a finished call's result is kept. With an error it
-// returns true, because the call may have had its effect.
+// returns true, because the call may have had its effect. By default it is false
+// for the codes that invite a retry, which are no final answer.
 func (i *Idempotency) StoreIf(call Call) (bool, error) {
 	if i.storeIf != nil {
 		store, err := i.storeIf.boolean(call)

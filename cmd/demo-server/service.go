@@ -59,7 +59,7 @@ func (s *accountService) Transfer(ctx context.Context, req *demov1.TransferReque
 	_, known := users[to]
 	switch {
 	case from != userOf(ctx):
-		return nil, status.Error(codes.PermissionDenied, "from must be your own account")
+		return nil, interceptor.NoEffect(status.Error(codes.PermissionDenied, "from must be your own account"))
 	case !known || to == from:
 		return nil, status.Error(codes.InvalidArgument, "to must be another user's account")
 	case cents <= 0:
@@ -71,15 +71,15 @@ func (s *accountService) Transfer(ctx context.Context, req *demov1.TransferReque
 	if s.ledger.balance(from, token) < cents {
 		return nil, status.Error(codes.FailedPrecondition, "insufficient funds")
 	}
-	// ABORTED tells the guard that nothing happened, so a retry runs afresh.
+	// NoEffect tells the guard that nothing happened, so a retry runs afresh.
 	select {
 	case <-time.After(bankDelay):
 	case <-ctx.Done():
-		return nil, status.Error(codes.Aborted, "interrupted before any money moved")
+		return nil, interceptor.NoEffect(status.Error(codes.Aborted, "interrupted before any money moved"))
 	}
 	left, ok := s.ledger.move(from, to, cents, token)
 	if !ok {
-		return nil, status.Error(codes.Aborted, "overtaken by another transfer before any money moved")
+		return nil, interceptor.NoEffect(status.Error(codes.Aborted, "overtaken by another transfer before any money moved"))
 	}
 	return &demov1.TransferResponse{TransferId: "tr_" + rand.Text()[:10], BalanceCents: left}, nil
 }

@@ -96,11 +96,11 @@ func (c *call) spend(ctx context.Context, name string, units int64) error {
 		}
 		err = c.storeFailed(&limits[i].Rule, err)
 	}
-	r := c.failed(err)
-	if r.Refusal != nil {
-		c.spendRefused(r.Refusal)
+	if refusal, ok := err.(*Refusal); ok { //nolint:errorlint // it is bare
+		refusal.HandlerRan = true
+		c.spendRefused(refusal)
 	}
-	return r.Err
+	return c.failed(err).Err
 }
 
 // find returns nil if the rule does not apply to the call.

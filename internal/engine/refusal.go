@@ -47,6 +47,8 @@ type Refusal struct { //nolint:errname // it is an answer first
 	RetryAfter                    time.Duration
 	Violations                    []Violation
 	Cause                         error
+	// HandlerRan says that it is a Spend that was refused.
+	HandlerRan bool
 	// Err is the error that the caller and the user's code get: see [Config.RefusalError].
 	Err error
 

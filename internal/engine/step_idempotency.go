@@ -13,6 +13,7 @@ import (
 
 	"github.com/protoguard/protoguard/idempotency"
 	"github.com/protoguard/protoguard/internal/answer"
+	"github.com/protoguard/protoguard/internal/effect"
 	"github.com/protoguard/protoguard/lock"
 	"github.com/protoguard/protoguard/rules"
 )
@@ -151,6 +152,10 @@ func (c *call) storeResult(r Reply) error {
 	if cause := context.Cause(c.claim.Context()); errors.Is(cause, idempotency.ErrClaimLost) {
 		c.incident(leaseLost, rule.Name, cause)
 	}
+	if r.NoEffect || effect.None(r.Err) {
+		c.noEffect = true
+		return nil
+	}
 	// A handler that lost its key or a lock was stopped at an unknown point. Its
 	// error tells of that, so it is neither an answer nor proof that nothing happened.
 	cause := context.Cause(c.handlerCtx)
@@ -163,8 +168,10 @@ func (c *call) storeResult(r Reply) error {
 		c.incident(expressionFailed, rule.Name, err)
 	}
 	switch inTx := idempotency.Tx(c.handlerCtx) != nil; {
-	case !keep, r.NoEffect, inTx && r.Err != nil:
+	case !keep && rule.HasStoreIf(), inTx && r.Err != nil:
 		c.noEffect = true
+		return nil
+	case !keep: // the code may be a back end's, and may have come after the work
 		return nil
 	case inTx && lockLost: // writes made without the lock can still be undone
 		c.noEffect = true

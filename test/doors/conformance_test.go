@@ -98,7 +98,7 @@ func TestCountIfSeesTheCode(t *testing.T) {
 }
 
 func TestStoreIfSeesTheCode(t *testing.T) {
-	s := start(t, idempotent)
+	s := start(t, `idempotency: {store_if: "!(status.code in [UNAVAILABLE, ABORTED])"}`)
 	s.each(func(t *testing.T, d door) {
 		for code, runs := range map[codes.Code]int{codes.OK: 1, codes.NotFound: 1, codes.Internal: 1, codes.Unavailable: 2, codes.Aborted: 2} {
 			req := &request{Id: d.name + code.String(), N: int64(code)}

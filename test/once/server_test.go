@@ -105,7 +105,7 @@ func transfer(ctx context.Context, req *rig.Request) (*rig.Response, error) {
 	case "panic":
 		panic("on request")
 	case "unavailable":
-		return nil, status.Error(codes.Unavailable, "no effect")
+		return nil, interceptor.NoEffect(status.Error(codes.Unavailable, "no effect"))
 	case "internal":
 		return nil, status.Error(codes.Internal, "failed")
 	case "once the claim is lost":
