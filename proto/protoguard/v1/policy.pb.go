@@ -841,7 +841,9 @@ type Idempotency struct {
 	// Calls that have no key fail with INVALID_ARGUMENT.
 	Required bool `protobuf:"varint,2,opt,name=required,proto3" json:"required,omitempty"`
 	// Expressions that say who owns the key, so that callers never get each
-	// other's results. Default: user, if the server identifies users.
+	// other's results. Default: user, which the server must then identify. For
+	// anonymous callers, set "''". Where the scope is empty, a result is replayed
+	// only to a caller with the same credentials.
 	Scope []string `protobuf:"bytes,3,rep,name=scope,proto3" json:"scope,omitempty"`
 	// Expressions whose values must be the same on a retry; otherwise it fails
 	// with INVALID_ARGUMENT. Default: all of the request. Narrow it if retries
@@ -853,9 +855,10 @@ type Idempotency struct {
 	// before it fails with ABORTED. Default 10s; "0s" does not wait.
 	Wait string `protobuf:"bytes,6,opt,name=wait,proto3" json:"wait,omitempty"`
 	// Expression, bool, after the handler. False says that nothing happened, so
-	// the result is dropped and a retry runs the handler. By default it is false
-	// for UNAVAILABLE, ABORTED, RESOURCE_EXHAUSTED, UNAUTHENTICATED and
-	// PERMISSION_DENIED, and true for all other codes.
+	// the result is dropped and a retry runs the handler. By default results are
+	// stored, except that UNAVAILABLE, ABORTED, RESOURCE_EXHAUSTED, UNAUTHENTICATED
+	// and PERMISSION_DENIED leave the outcome unknown. An error that wraps
+	// idempotency.ErrNoEffect always lets a retry run.
 	StoreIf string `protobuf:"bytes,7,opt,name=store_if,json=storeIf,proto3" json:"store_if,omitempty"`
 	// Duration. The handler's deadline. The caller's own deadline or cancellation
 	// does not stop the handler, since a retry needs its result. Default 60s.
@@ -863,9 +866,9 @@ type Idempotency struct {
 	// Duration. A running call keeps renewing its claim on the key; after this
 	// long without a renewal, it is taken to be abandoned. Default 10s.
 	Lease string `protobuf:"bytes,9,opt,name=lease,proto3" json:"lease,omitempty"`
-	// Lets a retry run the handler if the first call crashed or panicked. That
-	// call may have done its work already, so by default the retry fails with
-	// FAILED_PRECONDITION.
+	// Lets a retry run the handler if the first call's outcome is unknown, as after
+	// a crash or UNAVAILABLE. That call may have done its work already, so by
+	// default the retry fails with FAILED_PRECONDITION.
 	RerunAbandoned bool `protobuf:"varint,10,opt,name=rerun_abandoned,json=rerunAbandoned,proto3" json:"rerun_abandoned,omitempty"`
 	// Expression, bool. Calls for which it is false skip the rule.
 	When string `protobuf:"bytes,11,opt,name=when,proto3" json:"when,omitempty"`
