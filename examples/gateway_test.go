@@ -90,24 +90,28 @@ func Example_gatewayStream() {
 	// 429, Retry-After: "59"
 }
 
-// Do not do this: the gateway calls the handler directly, and no rule applies.
+// Do not do this: the gateway would call the handler directly, past all rules.
 func Example_gatewayWithoutInterceptors() {
 	orders := &shop{}
 	s := start(&pb.OrderService_ServiceDesc, orders)
 	defer s.stop()
-	mux := runtime.NewServeMux()
+	mux := runtime.NewServeMux(gateway.Options()...)
 	if err := pb.RegisterOrderServiceHandlerServer(context.Background(), mux, orders); err != nil {
 		panic(err)
 	}
 
-	for range 3 {
-		post(mux, "203.0.113.7", http.Header{"Grpc-Metadata-Idempotency-Key": {"a"}})
+	w := httptest.NewRecorder()
+	mux.ServeHTTP(w, httptest.NewRequest(http.MethodPost, "/v1/orders", strings.NewReader(`{"item": "tea"}`)))
+	var body struct{ Message string }
+	if err := json.Unmarshal(w.Body.Bytes(), &body); err != nil {
+		panic(err)
 	}
+	fmt.Println(w.Code, body.Message)
+	post(must(newGateway(context.Background(), s.conn)), "203.0.113.7", http.Header{})
 
 	// Output:
+	// 500 protoguard: /recipes.v1.OrderService/CreateOrder was registered with Register...HandlerServer, which skips the guard: use Register...Handler, with a connection to the gRPC server
 	// 203.0.113.7: 200, order 1
-	// 203.0.113.7: 200, order 2
-	// 203.0.113.7: 200, order 3
 }
 
 // post hands mux a request as its HTTP server would for a client at ip.

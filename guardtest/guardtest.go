@@ -18,6 +18,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/protoguard/protoguard/interceptor"
+	"github.com/protoguard/protoguard/internal/clientip"
 	"github.com/protoguard/protoguard/internal/engine"
 )
 
@@ -93,7 +94,7 @@ func (g *Guard) Serve(register func(*grpc.Server), opts ...grpc.ServerOption) *g
 	g.t.Cleanup(server.Stop)
 
 	conn, err := grpc.NewClient(listener.Addr().String(),
-		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy())
+		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(), grpc.WithPerRPCCredentials(proxy(engine.Of(g.Guard).ClientIPHeader())))
 	if err != nil {
 		g.t.Fatal(err)
 	}
@@ -104,7 +105,22 @@ func (g *Guard) Serve(register func(*grpc.Server), opts ...grpc.ServerOption) *g
 // FromIP returns a context whose calls to [Guard.Serve]'s server have addr as
 // their client_ip.
 func FromIP(ctx context.Context, addr netip.Addr) context.Context {
-	return metadata.AppendToOutgoingContext(ctx, "x-forwarded-for", addr.String())
+	return metadata.AppendToOutgoingContext(context.WithValue(ctx, addrKey{}, addr), clientip.ForwardedFor, addr.String())
+}
+
+type addrKey struct{}
+
+// A proxy reports the address of [FromIP] in the header of WithClientIPHeader, which is its value.
+type proxy string
+
+func (proxy) RequireTransportSecurity() bool { return false }
+
+func (p proxy) GetRequestMetadata(ctx context.Context, _ ...string) (map[string]string, error) {
+	addr, ok := ctx.Value(addrKey{}).(netip.Addr)
+	if !ok || p == clientip.ForwardedFor {
+		return nil, nil
+	}
+	return map[string]string{string(p): clientip.Line(string(p), addr)}, nil
 }
 
 // A Refusal is what a client can tell from a refused call. It is comparable.

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/protoguard/protoguard/internal/adapt"
+	"github.com/protoguard/protoguard/internal/clientip"
 	"github.com/protoguard/protoguard/internal/engine"
 	"github.com/protoguard/protoguard/internal/httpapi"
 )
@@ -17,7 +18,8 @@ import (
 // Inside another call's handler, what it leaves out is taken from that call, except
 // for the idempotency key.
 type Caller struct {
-	// Addr is client_ip. If it is a trusted proxy, x-forwarded-for in Header is followed.
+	// Addr is client_ip. If it is a trusted proxy, x-forwarded-for in Header is followed,
+	// or the header of [WithClientIPHeader].
 	Addr netip.Addr
 	// Header is what rules, and the functions of WithUser and WithVar, read as metadata.
 	// Names may be in any case, and values are as in HTTP, so an [http.Header] will do.
@@ -28,7 +30,7 @@ type Caller struct {
 
 // ContextWithCaller returns a context that carries c.
 func ContextWithCaller(ctx context.Context, c Caller) context.Context {
-	given := &givenCaller{outer: callerOf(ctx), addr: c.Addr, key: c.IdempotencyKey}
+	given := &givenCaller{outer: callerOf(ctx), addr: clientip.Canonical(c.Addr), key: c.IdempotencyKey}
 	header := http.Header{}
 	for name, values := range c.Header {
 		for _, value := range values {
@@ -81,6 +83,13 @@ func (c *givenCaller) Header(ctx context.Context, name string) []string {
 		return c.request.Header(ctx, name)
 	}
 	return c.outer.Header(ctx, name)
+}
+
+func (c *givenCaller) PeerHeader(ctx context.Context, name string) []string {
+	if c.addr.IsValid() {
+		return c.request.PeerHeader(ctx, name)
+	}
+	return c.outer.PeerHeader(ctx, name)
 }
 
 func (c *givenCaller) WithHeaders(ctx context.Context) context.Context {

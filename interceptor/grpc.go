@@ -18,8 +18,15 @@ import (
 // UnaryServerInterceptor enforces the rules of unary methods. Put it after
 // logging, recovery and authentication. A recovery interceptor between it and the
 // handler would turn a panic into an ordinary error, whose outcome counts as known.
+//
+// Install both interceptors. If a service has rules on methods that need the other
+// one and the program never asked for it, this one answers that service's calls with INTERNAL.
 func (g *Guard) UnaryServerInterceptor() grpc.UnaryServerInterceptor {
+	g.installed.take(&g.installed.unary, &g.installed.stream)
 	return func(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+		if err := g.installed.stream.check(info.FullMethod); err != nil {
+			return nil, err
+		}
 		m := g.engine.Method(info.FullMethod)
 		if m == nil {
 			return handler(ctx, req)
@@ -43,7 +50,11 @@ func runUnary(ctx context.Context, req any, handler grpc.UnaryHandler, record bo
 //
 // Where rules read request, the handler starts once the first message has come.
 func (g *Guard) StreamServerInterceptor() grpc.StreamServerInterceptor {
+	g.installed.take(&g.installed.stream, &g.installed.unary)
 	return func(srv any, inner grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
+		if err := g.installed.unary.check(info.FullMethod); err != nil && srv != nil { // an UnknownServiceHandler gets unary methods here
+			return err
+		}
 		m := g.engine.Method(info.FullMethod)
 		if m == nil {
 			return handler(srv, inner)
@@ -74,6 +85,8 @@ func (transport) Addr(ctx context.Context) (addr, resolved netip.Addr) {
 func (transport) Header(ctx context.Context, name string) []string {
 	return metadata.ValueFromIncomingContext(ctx, name)
 }
+
+func (t transport) PeerHeader(ctx context.Context, name string) []string { return t.Header(ctx, name) }
 
 func (transport) WithHeaders(ctx context.Context) context.Context { return ctx }
 

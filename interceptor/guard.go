@@ -21,8 +21,9 @@ import (
 // A Guard enforces the rules of a server. It is safe for concurrent use.
 type Guard struct {
 	engineRef
-	engine *engine.Engine
-	close  func() error
+	engine    *engine.Engine
+	close     func() error
+	installed *installation
 }
 
 type engineRef = engine.Ref
@@ -53,7 +54,7 @@ func New(opts ...Option) (*Guard, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Guard{engineRef: engine.NewRef(e), engine: e, close: sync.OnceValue(e.Close)}, nil
+	return &Guard{engineRef: engine.NewRef(e), engine: e, close: sync.OnceValue(e.Close), installed: newInstallation(set, c.engine.Logger)}, nil
 }
 
 // Admin returns the operators' API on the Guard's own stores, those in memory
@@ -67,4 +68,7 @@ func (g *Guard) Admin() *admin.Admin { return (*admin.Admin)(engine.NewHandle(g.
 // spent, and can spend no more. It may be called more than once.
 //
 // Stop the gRPC server before the Guard, and close the Redis client after it.
-func (g *Guard) Close() error { return g.close() }
+func (g *Guard) Close() error {
+	g.installed.close()
+	return g.close()
+}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"net/netip"
 	"strings"
 	"time"
 
@@ -13,7 +12,6 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoregistry"
 
-	"github.com/protoguard/protoguard/internal/clientip"
 	"github.com/protoguard/protoguard/internal/engine"
 	"github.com/protoguard/protoguard/rules"
 )
@@ -44,6 +42,7 @@ func newConfig(opts []Option) *config {
 	for _, opt := range opts {
 		opt(c)
 	}
+	c.checkAddressOptions()
 	return c
 }
 
@@ -86,7 +85,7 @@ func WithServices(names ...string) Option {
 func WithUser(user func(ctx context.Context) string) Option {
 	return func(c *config) {
 		c.require(user != nil, "WithUser: the function is nil")
-		c.engine.User = user
+		c.engine.User = func(ctx context.Context) string { return user(withRelayedHeaders(ctx)) }
 	}
 }
 
@@ -97,38 +96,16 @@ func WithUser(user func(ctx context.Context) string) Option {
 // The exception is a metered call that outlasts its resets_at: [Spend] then runs
 // value again, at most once a second for each rule, until it has the next end.
 func WithVar(name string, value func(ctx context.Context, req proto.Message) (string, error)) Option {
-	return func(c *config) { register(c, "WithVar", c.engine.Vars, name, value, value == nil) }
+	relayed := func(ctx context.Context, req proto.Message) (string, error) {
+		return value(withRelayedHeaders(ctx), req)
+	}
+	return func(c *config) { register(c, "WithVar", c.engine.Vars, name, relayed, value == nil) }
 }
 
 // WithRejectHandler registers a handler for the rules whose on_reject is name.
 func WithRejectHandler(name string, handler RejectHandler) Option {
 	return func(c *config) {
 		register(c, "WithRejectHandler", c.engine.OnReject, name, handler.handle, handler == nil)
-	}
-}
-
-// WithTrustedProxies names the networks of your own proxies. For a call from one
-// of them, client_ip is the right-most address in x-forwarded-for that lies
-// outside them all. From other peers the header is ignored.
-//
-// A rule that reads client_ip needs this option, since all callers behind a proxy
-// that is not named would count as one. Pass no networks if callers connect directly.
-func WithTrustedProxies(prefixes ...netip.Prefix) Option {
-	return func(c *config) {
-		proxies, err := clientip.NewProxies(prefixes)
-		c.require(err == nil, "WithTrustedProxies: %w", err)
-		c.engine.Proxies = append(c.engine.Proxies, proxies...)
-		c.proxiesNamed = true
-	}
-}
-
-// WithIPv6Prefix sets how many leading bits of an IPv6 client_ip count in a key.
-// The default is 64, since one subscriber has at least that whole network.
-func WithIPv6Prefix(bits int) Option {
-	return func(c *config) {
-		if c.require(bits >= 1 && bits <= 128, "WithIPv6Prefix: %d is not between 1 and 128", bits) {
-			c.ipv6Prefix = bits
-		}
 	}
 }
 

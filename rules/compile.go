@@ -218,6 +218,9 @@ func (c *compiler) checkUnused(d *declaration) {
 
 // addTo compiles the rule into plan.
 func (c *ruleCompiler) addTo(plan *Plan) {
+	if c.env != nil {
+		defer func() { plan.Headers = slices.Compact(slices.Sorted(slices.Values(c.env.headers))) }()
+	}
 	switch option := c.option.(type) {
 	case *protoguardv1.RateLimit:
 		limit := c.rateLimit(option)

@@ -10,6 +10,8 @@ import (
 	"cel.dev/cel-go/common/ast"
 	"cel.dev/cel-go/common/operators"
 	"cel.dev/cel-go/common/types"
+
+	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
 )
 
 // role is what an expression is for.
@@ -169,7 +171,7 @@ func (c *ruleCompiler) checkVariables(e *expression, checked *cel.Ast) bool {
 				problem = "the server does not identify users: add interceptor.WithUser"
 			}
 		case "metadata":
-			problem = checkHeader(use)
+			problem = c.checkHeader(use)
 		case "vars":
 			c.reads.Vars = true
 			problem = c.checkVar(use)
@@ -200,7 +202,7 @@ func isMacroVariable(use ast.NavigableExpr) bool {
 
 var headerName = regexp.MustCompile(`^:?[0-9A-Za-z_.-]+$`)
 
-func checkHeader(use ast.NavigableExpr) (problem string) {
+func (c *ruleCompiler) checkHeader(use ast.NavigableExpr) (problem string) {
 	const usage = `headers are read one at a time: write metadata["name"], or "name" in metadata`
 	parent, ok := use.Parent()
 	if !ok {
@@ -209,6 +211,9 @@ func checkHeader(use ast.NavigableExpr) (problem string) {
 	if _, name, ok := lookup(parent); ok {
 		if !headerName.MatchString(name) {
 			return fmt.Sprintf("no gRPC header can be named %q", name)
+		}
+		if limit, _ := c.option.(*protoguardv1.RateLimit); !limit.GetShadow() {
+			c.env.headers = append(c.env.headers, strings.ToLower(name))
 		}
 		return ""
 	}

@@ -40,6 +40,9 @@ var baseEnv = sync.OnceValues(func() (*cel.Env, error) {
 
 // environment is what one method's expressions are checked against.
 type environment struct {
+	// headers collects [Plan.Headers].
+	headers []string
+
 	method            protoreflect.MethodDescriptor
 	request, response protoreflect.Message
 	// Only after knows the outcome, so reading it too early does not compile.

@@ -69,6 +69,9 @@ type Plan struct {
 	// Reads covers the rules that are decided once for a call: all but those
 	// with EachMessage. With Reads.Request, a stream's rules need its first message.
 	Reads Reads
+	// Headers holds the names, in lower case, that expressions read from metadata. It
+	// leaves out those that are computed, and those of shadow rules.
+	Headers []string
 }
 
 // Reads says which of a call's costlier parts some expressions use.

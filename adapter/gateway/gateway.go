@@ -1,8 +1,9 @@
 // Package gateway gives grpc-gateway HTTP's conventions for a guarded gRPC server:
-// Idempotency-Key, Retry-After, the RateLimit headers and the caller's address.
+// Idempotency-Key, Retry-After, the RateLimit headers, and the caller's address and headers.
 //
 // The rules are enforced by that server, so register the gateway with a connection to
-// it. RegisterXHandlerServer calls the handlers past all interceptors.
+// it. RegisterXHandlerServer would call the handlers past all interceptors, so its
+// routes answer 500.
 package gateway
 
 import (
@@ -10,7 +11,6 @@ import (
 	"net/http"
 	"net/url"
 	"slices"
-	"strings"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	"google.golang.org/grpc/codes"
@@ -18,17 +18,19 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/protoguard/protoguard/internal/clientip"
 	"github.com/protoguard/protoguard/internal/httpapi"
 )
 
 // Options returns the options for [runtime.NewServeMux]. They leave your header matchers
 // and stream error handler alone. For an error handler of your own, see [ErrorHandler].
 //
+// Rules, WithUser and WithVar see Authorization, Idempotency-Key, X-Api-Key, X-Request-Id,
+// Cookie, User-Agent, Origin, Referer and Accept-Language. Name others in [WithHeaders].
+//
 // The server must name the gateway's address in its WithTrustedProxies.
 func Options() []runtime.ServeMuxOption {
 	return []runtime.ServeMuxOption{
-		func(mux *runtime.ServeMux) { runtime.WithMiddlewares(checkKey(mux))(mux) },
+		func(mux *runtime.ServeMux) { runtime.WithMiddlewares(checkKey(mux), refuseDirectCalls(mux))(mux) },
 		runtime.WithMetadata(annotate),
 		runtime.WithForwardResponseOption(func(ctx context.Context, w http.ResponseWriter, _ proto.Message) error {
 			setHeaders(ctx, w.Header())
@@ -67,8 +69,7 @@ func checkKey(mux *runtime.ServeMux) runtime.Middleware {
 	return func(next runtime.HandlerFunc) runtime.HandlerFunc {
 		return func(w http.ResponseWriter, r *http.Request, params map[string]string) {
 			if _, err := httpapi.ParseKey(r.Header.Values(httpapi.KeyHeader)); err != nil {
-				_, marshaler := runtime.MarshalerForRequest(mux, r)
-				runtime.HTTPError(r.Context(), mux, marshaler, w, r, status.Error(codes.InvalidArgument, err.Error()))
+				refuse(mux, w, r, status.Error(codes.InvalidArgument, err.Error()))
 				return
 			}
 			next(w, r, params)
@@ -76,33 +77,15 @@ func checkKey(mux *runtime.ServeMux) runtime.Middleware {
 	}
 }
 
-// annotate returns metadata that replaces whatever the caller has sent under the same names.
-func annotate(_ context.Context, r *http.Request) metadata.MD {
-	md := metadata.Pairs(httpapi.GatewayMetadata, "1", "x-forwarded-for", forwardedFor(r))
-	if lines := r.Header.Values(httpapi.KeyHeader); len(lines) > 0 {
-		key, _ := httpapi.ParseKey(lines) // checkKey has seen them
-		md.Set(httpapi.KeyHeader, key)
-	}
-	return md
+func refuse(mux *runtime.ServeMux, w http.ResponseWriter, r *http.Request, err error) {
+	_, marshaler := runtime.MarshalerForRequest(mux, r)
+	runtime.HTTPError(r.Context(), mux, marshaler, w, r, err)
 }
 
-// forwardedFor keeps every hop, and always ends with the gateway's own peer. Left to
-// itself, the gateway drops a line in which a caller has put an unprintable byte, with
-// the hop that a load balancer added to it, and appends no peer that lacks a port.
-func forwardedFor(r *http.Request) string {
-	peer := "unknown"
-	if addr := clientip.Parse(r.RemoteAddr); addr.IsValid() {
-		peer = addr.String()
-	}
-	return strings.Map(func(c rune) rune {
-		switch {
-		case c == '\t':
-			return ' '
-		case httpapi.Unprintable(c):
-			return '?'
-		}
-		return c
-	}, strings.Join(slices.Concat(r.Header.Values("X-Forwarded-For"), []string{peer}), ", "))
+// annotate returns metadata that replaces whatever the caller has sent under the same names.
+func annotate(ctx context.Context, r *http.Request) metadata.MD {
+	stopDirectCall(ctx)
+	return headerMetadata(r)
 }
 
 // setHeaders copies the server's report to h, once. A stream has it in its header

@@ -56,8 +56,11 @@ type Request struct {
 
 // Addr implements [engine.Caller].
 func (r *Request) Addr(context.Context) (peer, resolved netip.Addr) {
-	return clientip.Parse(r.RemoteAddr), resolved
+	return clientip.OfText(r.RemoteAddr), resolved
 }
+
+// PeerHeader implements [engine.Caller].
+func (r *Request) PeerHeader(_ context.Context, name string) []string { return r.Fields.Values(name) }
 
 // Header implements [engine.Caller].
 func (r *Request) Header(_ context.Context, name string) []string {

@@ -3,13 +3,12 @@ package clientip
 
 import (
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
 	"strings"
 )
 
-// Proxies are the networks whose x-forwarded-for hops are believed.
+// Proxies are the networks whose word on a caller's address is believed.
 type Proxies []netip.Prefix
 
 // NewProxies checks the prefixes, and unmaps those written as IPv4-mapped IPv6,
@@ -28,29 +27,29 @@ func NewProxies(prefixes []netip.Prefix) (Proxies, error) {
 	return proxies, nil
 }
 
-// Trusts reports whether addr is one of the proxies.
+// Trusts reports whether addr is one of the proxies. [Local] is one if loopback is.
 func (p Proxies) Trusts(addr netip.Addr) bool {
+	if addr == Local {
+		return p.Trusts(netip.AddrFrom4([4]byte{127, 0, 0, 1})) || p.Trusts(netip.IPv6Loopback())
+	}
 	return slices.ContainsFunc(p, func(prefix netip.Prefix) bool { return prefix.Contains(addr) })
 }
 
-// Client walks back from peer through all lines of x-forwarded-for, and returns
+// Client walks back from peer through all lines of the header, and returns
 // the first address that is not a proxy. Whatever lies further left is the
 // caller's own invention. An unreadable hop ends the walk at the proxy that
 // reported it, so that nonsense never buys a fresh counter.
-func (p Proxies) Client(peer netip.Addr, lines []string) netip.Addr {
+func (p Proxies) Client(peer netip.Addr, header string, lines []string) netip.Addr {
 	client := peer
 	for _, line := range slices.Backward(lines) {
 		for line != "" {
 			if !p.Trusts(client) {
 				return client
 			}
-			comma := strings.LastIndexByte(line, ',')
-			hop := strings.TrimSpace(line[comma+1:])
-			line = line[:max(comma, 0)]
-			if hop == "" {
+			rest, addr, found := LastHop(header, line)
+			if line = rest; !found {
 				continue
 			}
-			addr := Parse(hop)
 			if !addr.IsValid() {
 				return client
 			}
@@ -58,19 +57,6 @@ func (p Proxies) Client(peer netip.Addr, lines []string) netip.Addr {
 		}
 	}
 	return client
-}
-
-// Of returns the IP address in a connection's address, or the zero Addr where
-// there is none, as on a Unix socket.
-func Of(addr net.Addr) netip.Addr {
-	switch addr := addr.(type) {
-	case nil, *net.UnixAddr:
-		return netip.Addr{}
-	case *net.TCPAddr:
-		return Canonical(addr.AddrPort().Addr())
-	default:
-		return Parse(addr.String())
-	}
 }
 
 // Canonical gives every spelling of one address the same value.

@@ -41,7 +41,7 @@ func TestClient(t *testing.T) {
 		{"unreadable hop", "10.0.0.1", "203.0.113.9, unknown, 10.0.0.2", "10.0.0.2"},
 	} {
 		t.Run(tc.name, func(t *testing.T) {
-			got := proxies(t).Client(netip.MustParseAddr(tc.peer), strings.Split(tc.lines, "\n"))
+			got := proxies(t).Client(netip.MustParseAddr(tc.peer), clientip.ForwardedFor, strings.Split(tc.lines, "\n"))
 			if got.String() != tc.want {
 				t.Errorf("got %v, want %s", got, tc.want)
 			}
@@ -54,7 +54,7 @@ func TestOf(t *testing.T) {
 		&net.TCPAddr{IP: net.ParseIP("192.0.2.1"), Port: 1}:             "192.0.2.1",
 		&net.TCPAddr{IP: net.ParseIP("fe80::1"), Zone: "eth0", Port: 1}: "fe80::1",
 		&net.UDPAddr{IP: net.ParseIP("2001:db8::1"), Port: 1}:           "2001:db8::1",
-		&net.UnixAddr{Name: "192.0.2.1"}:                                "invalid IP",
+		&net.UnixAddr{Name: "192.0.2.1"}:                                clientip.Local.String(),
 		nil:                                                             "invalid IP",
 	} {
 		if got := clientip.Of(addr).String(); got != want {
@@ -76,13 +76,13 @@ func FuzzClient(f *testing.F) {
 	p := proxies(f)
 	proxy, caller := netip.MustParseAddr("10.0.0.1"), netip.MustParseAddr("198.51.100.1")
 	f.Fuzz(func(t *testing.T, first, second string) {
-		if got := p.Client(proxy, []string{first, second}); !got.IsValid() || got.Is4In6() || got.Zone() != "" {
+		if got := p.Client(proxy, clientip.ForwardedFor, []string{first, second}); !got.IsValid() || got.Is4In6() || got.Zone() != "" && got != clientip.Local {
 			t.Errorf("%v is not a canonical address", got)
 		}
-		if got := p.Client(proxy, []string{first, second + ", " + caller.String()}); got != caller {
+		if got := p.Client(proxy, clientip.ForwardedFor, []string{first, second + ", " + caller.String()}); got != caller {
 			t.Errorf("text left of the proxy's own hop made the caller %v", got)
 		}
-		if got := p.Client(caller, []string{first, second}); got != caller {
+		if got := p.Client(caller, clientip.ForwardedFor, []string{first, second}); got != caller {
 			t.Errorf("an untrusted peer passed for %v", got)
 		}
 	})

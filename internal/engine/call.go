@@ -71,6 +71,9 @@ func (c *call) run(admission []*RateLimit, handler func(context.Context) Reply) 
 	started := false
 	defer func() { c.release(started, r.Refusal) }() // also after a panic, which travels on
 
+	if err := c.checkHeaders(); err != nil {
+		return c.failed(err)
+	}
 	if err := c.admit(admission); err != nil { // 1
 		return c.failed(err)
 	}

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"net/netip"
 	"sync"
 
@@ -25,7 +26,7 @@ type variable struct {
 }
 
 func (c *call) Header(name string) string {
-	if values := c.transport.Header(c.Context, name); len(values) > 0 {
+	if values := c.headers(name); len(values) > 0 {
 		return values[0]
 	}
 	return ""
@@ -40,20 +41,29 @@ func (c *call) ClientIP() netip.Addr {
 	return c.caller.ip
 }
 
-// findClientIP prefers its own reading of x-forwarded-for to middleware's. realip
+// findClientIP prefers its own reading of the header to middleware's. realip
 // sees only the header's first line: the one that a caller can write.
 func (c *call) findClientIP() netip.Addr {
 	peer, resolved := c.transport.Addr(c.Context)
-	addr := clientip.Canonical(peer)
-	if proxies := c.method.engine.config.Proxies; proxies.Trusts(addr) {
-		if lines := c.transport.Header(c.Context, "x-forwarded-for"); len(lines) > 0 {
-			return proxies.Client(addr, lines)
-		}
+	if peer != clientip.Local {
+		peer = clientip.Canonical(peer)
 	}
-	if resolved.IsValid() {
-		return clientip.Canonical(resolved)
+	e := c.method.engine
+	addr, found := e.config.Proxies.Find(peer, e.ClientIPHeader(), func(name string) []string {
+		return c.transport.PeerHeader(c.Context, name)
+	})
+	if !found {
+		addr = cmp.Or(clientip.Canonical(resolved), peer)
+	}
+	if addr == clientip.Local { // not loopback, or an allowlist would take in all behind a proxy
+		return netip.Addr{}
 	}
 	return addr
+}
+
+// ClientIPHeader returns the header in which proxies report a caller's address, in lower case.
+func (e *Engine) ClientIPHeader() string {
+	return cmp.Or(e.config.ClientIPHeader, clientip.ForwardedFor)
 }
 
 func (c *call) User() string {

@@ -35,6 +35,8 @@ type Config struct {
 	Vars     map[string]func(context.Context, proto.Message) (string, error)
 	OnReject map[string]RejectHandler
 	Proxies  clientip.Proxies
+	// ClientIPHeader is in lower case. Empty means x-forwarded-for.
+	ClientIPHeader string
 	// RefusalError makes the error of a refusal. It is the same on every
 	// transport, since the user's code reads it too.
 	RefusalError func(*Refusal) error

@@ -14,10 +14,13 @@ import (
 // serve all calls where the context carries them.
 type Caller interface {
 	// Addr returns the address of the connection's peer, and the client's if
-	// middleware has resolved it. Either may be zero.
+	// middleware has resolved it. Either may be zero, and peer may be clientip.Local.
 	Addr(ctx context.Context) (peer, resolved netip.Addr)
 	// Header returns the values of a request header. The name is in lower case.
 	Header(ctx context.Context, name string) []string
+	// PeerHeader is Header for what proxies report. It never mixes in the headers
+	// of a request that came from another peer than that of Addr.
+	PeerHeader(ctx context.Context, name string) []string
 	// WithHeaders returns the context for the functions behind user and vars. They
 	// serve every transport, so they must find the headers in the same place on each.
 	WithHeaders(ctx context.Context) context.Context

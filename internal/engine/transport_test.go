@@ -55,6 +55,8 @@ func (j *job) Header(_ context.Context, name string) []string {
 	return j.headers[name]
 }
 
+func (j *job) PeerHeader(ctx context.Context, name string) []string { return j.Header(ctx, name) }
+
 func (*job) WithHeaders(ctx context.Context) context.Context { return ctx }
 
 func (*job) Status(err error) (code.Code, string, bool) {

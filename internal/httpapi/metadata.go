@@ -7,11 +7,13 @@ import (
 	"strings"
 
 	"golang.org/x/net/http/httpguts"
+
+	"github.com/protoguard/protoguard/internal/relay"
 )
 
 // GatewayMetadata is the metadata with which a gateway asks a gRPC server for the
 // [Fields] of its answer, and in which it gets them, encoded like a URL's query.
-const GatewayMetadata = "protoguard-http"
+const GatewayMetadata = relay.Mark
 
 var (
 	perResponse = []string{"connection", "date", "keep-alive", "proxy-connection", "te", "transfer-encoding", "upgrade"}

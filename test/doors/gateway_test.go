@@ -42,9 +42,9 @@ func TestACallerKeepsItsAddressAtTheGateway(t *testing.T) {
 			t.Errorf("from %s with %q: got %d", c.from, c.header, got)
 		}
 	}
-	// A Unix socket has no address, so its callers share the gateway's.
-	expect.Equal(t, "on a socket", serveOnce(mux, "/Call", "@", "{}", headers(forwarded, "192.0.2.5")).Code, http.StatusOK)
-	expect.Equal(t, "again", serveOnce(mux, "/Call", "@", "{}", headers(forwarded, "192.0.2.6")).Code, http.StatusTooManyRequests)
+	// A peer that cannot be read is no proxy, so its callers share the gateway's address.
+	expect.Equal(t, "from nowhere", serveOnce(mux, "/Call", "tunnel", "{}", headers(forwarded, "192.0.2.5")).Code, http.StatusOK)
+	expect.Equal(t, "again", serveOnce(mux, "/Call", "tunnel", "{}", headers(forwarded, "192.0.2.6")).Code, http.StatusTooManyRequests)
 }
 
 func TestGatewayWithItsOwnErrorHandler(t *testing.T) {

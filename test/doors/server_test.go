@@ -55,6 +55,8 @@ type server struct {
 	stream  func(ctx context.Context, method string, s messages) error
 	conn    *grpc.ClientConn
 	client  *http.Client
+	// unix has listen serve on a Unix socket in the working directory, named after the host of its URL.
+	unix bool
 
 	mu   sync.Mutex
 	runs map[string]int // by the request's id
@@ -201,6 +203,13 @@ func (s *server) listen(h http.Handler) string {
 	server.Config.Protocols.SetHTTP1(true)
 	server.Config.Protocols.SetUnencryptedHTTP2(true)
 	server.Config.ErrorLog = log.New(io.Discard, "", 0) // some handlers panic
+	if s.unix {
+		socket, err := net.Listen("unix", server.Listener.Addr().String())
+		expect.NoError(s.t, err)
+		port := server.Listener // stays open, so that no other server gets the name
+		s.t.Cleanup(func() { _ = port.Close() })
+		server.Listener = socket
+	}
 	server.Start()
 	s.t.Cleanup(func() {
 		server.CloseClientConnections()
