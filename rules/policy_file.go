@@ -38,8 +38,8 @@ type entry struct {
 	file *PolicyFile
 	// rank grows from level to level: with the file, and then with the selector.
 	rank rank
-	// matched says that the selector fits a method, open that the .proto leaves one
-	// of those enabled, and applied that the other entries do too.
+	// matched says that the selector fits a method, open that the .proto and the earlier
+	// files leave one of those enabled, and applied that the other entries do too.
 	matched, open, applied bool
 	// inherited holds the names of the rules that reach it, on any method.
 	inherited map[string]bool
@@ -110,8 +110,10 @@ func (c *compiler) entriesOf(method protoreflect.MethodDescriptor) (entries []*d
 
 // inheritEntries applies a method's entries, and returns false if one disables it.
 func (c *compiler) inheritEntries(inherited inheritance, entries []*declaration) (_ inheritance, enabled bool) {
+	off := slices.IndexFunc(entries, func(d *declaration) bool { return d.policy.GetDisabled() })
 	for _, d := range entries {
-		d.entry.open = true
+		// Within one file, disabled is a switch over the other entries. A later file expects to win.
+		d.entry.open = d.entry.open || off < 0 || d.entry.rank.file <= entries[off].entry.rank.file
 	}
 	for _, d := range entries {
 		if d.policy.GetDisabled() {
@@ -147,7 +149,7 @@ func (c *compiler) checkEntries() {
 				c.mistakes = append(c.mistakes, m)
 			}
 		case e.matched && !e.open && len(d.rules) > 0 && !d.policy.GetDisabled() && !c.incomplete:
-			m := d.selectorMistake("the rules apply to nothing: every method that %q matches is disabled in its .proto file", e.Selector)
+			m := d.selectorMistake("the rules apply to nothing: every method that %q matches is disabled in its .proto file or an earlier policy file", e.Selector)
 			if !e.tolerates(e.Selector, m) {
 				c.mistakes = append(c.mistakes, m)
 			}

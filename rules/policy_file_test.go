@@ -158,7 +158,7 @@ func TestSelectorMistakes(t *testing.T) {
 		"test.v1.Defaults.*":      `…matches no method…`,
 		"\x1b[2J":                 `"\x1b[2J" matches no method…`,
 		"":                        "is required",
-		"test.v1.Orders.Off":      `the rules apply to nothing: …disabled in its .proto file`,
+		"test.v1.Orders.Off":      `the rules apply to nothing: …disabled in its .proto file or an earlier policy file`,
 	} {
 		expectMistakes(t, files, withPolicies(config, "\n"+entry(selector, named("r"))), "a:2:9: selector: "+want)
 	}
@@ -276,5 +276,14 @@ func TestAFileWithoutEntriesIsAMistake(t *testing.T) {
 		for _, config := range []rules.Config{{HasUser: true}, {Offline: true}} {
 			expectMistakes(t, files, withPolicies(config, entry("*", ""), text), "b: the file has no entries…")
 		}
+	}
+}
+
+func TestRulesThatAnEarlierFileHasDisabledAreAMistake(t *testing.T) {
+	files, config := prototest.File(t, service(keyed("user"))), rules.Config{HasUser: true}
+	off, on := entry("*", "disabled: true"), entry("*", keyed("user"))
+	expectMistakes(t, files, withPolicies(config, off, on), "b:1:…the rules apply to nothing: …an earlier policy file")
+	if _, err := rules.Compile(files, withPolicies(config, on, off)); err != nil {
+		t.Errorf("a later file could not disable them: %v", err)
 	}
 }
