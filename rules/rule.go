@@ -20,6 +20,8 @@ type Rule struct {
 	// KeySource holds the expressions of the key's parts. For a lock, for_each
 	// comes last.
 	KeySource []string
+	// KeyVersion is zero for a lock, and for a rate limit without a period.
+	KeyVersion uint32
 	// Reads covers all of the rule's expressions.
 	Reads Reads
 

@@ -57,6 +57,9 @@ type writer struct {
 }
 
 func (w *writer) add(kind string, rule *rules.Rule, facts []string) {
+	if rule.KeyVersion > 0 {
+		facts = append(facts, fmt.Sprint("Key version: ", rule.KeyVersion))
+	}
 	if rule.Store != "" {
 		facts = append(facts, "Store: "+w.code(rule.Store))
 	}

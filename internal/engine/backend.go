@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/reflect/protoregistry"
 
 	"github.com/protoguard/protoguard/idempotency"
+	"github.com/protoguard/protoguard/internal/keyscheme"
 	"github.com/protoguard/protoguard/internal/override"
 	"github.com/protoguard/protoguard/internal/redislink"
 	"github.com/protoguard/protoguard/internal/top"
@@ -54,9 +55,10 @@ type Backend struct {
 	Top       top.Store         // nil outside a server, without Redis
 	Serving   bool              // an Engine uses the stores, and only it may close them
 
-	telemetry *telemetry     // nil outside a server
-	flusher   *flusher       // nil where nothing is counted for operators
-	closers   []func() error // of what uses Redis, in order of opening
+	telemetry *telemetry        // nil outside a server
+	flusher   *flusher          // nil where nothing is counted for operators
+	schemes   *keyscheme.Record // nil without Redis
+	closers   []func() error    // of what uses Redis, in order of opening
 }
 
 // A Handle is the underlying type of admin.Admin. By a conversion, a Guard can
@@ -108,7 +110,7 @@ func (b *Backend) openRedis(c *Config) error {
 		return err
 	}
 	b.Link, b.Overrides, b.closers = link, override.NewStore(link), []func() error{link.Close}
-	b.Top = top.NewRedis(link)
+	b.Top, b.schemes = top.NewRedis(link), keyscheme.NewRecord(link)
 	limits, limitsErr := ratelimit.NewRedisStore(link, ratelimit.RedisOptions{})
 	records, recordsErr := idempotency.NewRedisStore(link, idempotency.RedisOptions{AllowEviction: c.AllowEviction})
 	locks, locksErr := lock.NewRedisStore(link, lock.RedisOptions{AllowEviction: c.AllowEviction})

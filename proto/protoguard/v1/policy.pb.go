@@ -387,6 +387,11 @@ type RateLimit struct {
 	// ["user", "request.room"]. Without a key, all calls share one counter. Calls
 	// whose value is empty share a counter too; they are not exempt.
 	Key []string `protobuf:"bytes,2,rep,name=key,proto3" json:"key,omitempty"`
+	// For a rule with calendar or resets_at. Redis remembers how it makes its keys,
+	// and a server with another key, shared, store or IPv6 prefix is refused, since
+	// usage and grants would vanish. Raise this number to say that you mean to
+	// start afresh. It is no part of the key, so by itself it resets nothing.
+	KeyVersion uint32 `protobuf:"varint,22,opt,name=key_version,json=keyVersion,proto3" json:"key_version,omitempty"`
 	// One to eight limits, each with its own period. A call needs room in each.
 	Limit []*Limit `protobuf:"bytes,3,rep,name=limit,proto3" json:"limit,omitempty"`
 	// How the limits with `per` count. Default: fixed window.
@@ -495,6 +500,13 @@ func (x *RateLimit) GetKey() []string {
 		return x.Key
 	}
 	return nil
+}
+
+func (x *RateLimit) GetKeyVersion() uint32 {
+	if x != nil {
+		return x.KeyVersion
+	}
+	return 0
 }
 
 func (x *RateLimit) GetLimit() []*Limit {
@@ -842,9 +854,14 @@ type Idempotency struct {
 	Required bool `protobuf:"varint,2,opt,name=required,proto3" json:"required,omitempty"`
 	// Expressions that say who owns the key, so that callers never get each
 	// other's results. Default: user, which the server must then identify. For
-	// anonymous callers, set "''". Where the scope is empty, a result is replayed
+	// anonymous callers, set "”". Where the scope is empty, a result is replayed
 	// only to a caller with the same credentials.
 	Scope []string `protobuf:"bytes,3,rep,name=scope,proto3" json:"scope,omitempty"`
+	// Redis remembers how the rule makes its keys, and a server with another key,
+	// scope, store or IPv6 prefix is refused, since retries would run again. Raise
+	// this number to say that you mean to start afresh. It is no part of the key,
+	// so by itself it hides no result.
+	KeyVersion uint32 `protobuf:"varint,16,opt,name=key_version,json=keyVersion,proto3" json:"key_version,omitempty"`
 	// Expressions whose values must be the same on a retry; otherwise it fails
 	// with INVALID_ARGUMENT. Default: all of the request. Narrow it if retries
 	// carry a new timestamp, say: ["request.to", "request.cents"].
@@ -934,6 +951,13 @@ func (x *Idempotency) GetScope() []string {
 		return x.Scope
 	}
 	return nil
+}
+
+func (x *Idempotency) GetKeyVersion() uint32 {
+	if x != nil {
+		return x.KeyVersion
+	}
+	return 0
 }
 
 func (x *Idempotency) GetFingerprint() []string {
@@ -1242,10 +1266,12 @@ const file_protoguard_v1_policy_proto_rawDesc = "" +
 	"\rdisable_rules\x18\x05 \x03(\tR\fdisableRules\x12\x18\n" +
 	"\aextends\x18\x06 \x01(\tR\aextends\x12\x14\n" +
 	"\x05store\x18\a \x01(\tR\x05store\x12\x1b\n" +
-	"\ton_reject\x18\b \x01(\tR\bonReject\"\xff\x04\n" +
+	"\ton_reject\x18\b \x01(\tR\bonReject\"\xa0\x05\n" +
 	"\tRateLimit\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x10\n" +
-	"\x03key\x18\x02 \x03(\tR\x03key\x12*\n" +
+	"\x03key\x18\x02 \x03(\tR\x03key\x12\x1f\n" +
+	"\vkey_version\x18\x16 \x01(\rR\n" +
+	"keyVersion\x12*\n" +
 	"\x05limit\x18\x03 \x03(\v2\x14.protoguard.v1.LimitR\x05limit\x126\n" +
 	"\talgorithm\x18\x04 \x01(\x0e2\x18.protoguard.v1.AlgorithmR\talgorithm\x12\x12\n" +
 	"\x04when\x18\x05 \x01(\tR\x04when\x12*\n" +
@@ -1281,11 +1307,13 @@ const file_protoguard_v1_policy_proto_rawDesc = "" +
 	"\x06_count\"1\n" +
 	"\x05Allow\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x16\n" +
-	"\x06values\x18\x02 \x03(\tR\x06values\"\x9a\x03\n" +
+	"\x06values\x18\x02 \x03(\tR\x06values\"\xbb\x03\n" +
 	"\vIdempotency\x12\x10\n" +
 	"\x03key\x18\x01 \x03(\tR\x03key\x12\x1a\n" +
 	"\brequired\x18\x02 \x01(\bR\brequired\x12\x14\n" +
-	"\x05scope\x18\x03 \x03(\tR\x05scope\x12 \n" +
+	"\x05scope\x18\x03 \x03(\tR\x05scope\x12\x1f\n" +
+	"\vkey_version\x18\x10 \x01(\rR\n" +
+	"keyVersion\x12 \n" +
 	"\vfingerprint\x18\x04 \x03(\tR\vfingerprint\x12\x10\n" +
 	"\x03ttl\x18\x05 \x01(\tR\x03ttl\x12\x12\n" +
 	"\x04wait\x18\x06 \x01(\tR\x04wait\x12\x19\n" +
