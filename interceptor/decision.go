@@ -65,7 +65,8 @@ type Quota struct {
 
 // Quotas returns the limits that admitted the call whose handler has ctx, the
 // one with the least remaining first. On a stream, each_message limits are those
-// of the latest message. Shadow rules are left out.
+// of the latest message. Shadow rules are left out. Inside a nested [Guard.Do], the
+// limits of the calls around it are included.
 func Quotas(ctx context.Context) (quotas []Quota) {
 	for _, q := range engine.Quotas(ctx, make([]engine.Quota, 0, 8)) {
 		quotas = append(quotas, Quota(q))

@@ -162,7 +162,7 @@ func TestFailingVariables(t *testing.T) {
 			return "", errors.New("secret dsn")
 		}))
 	expect.Equal(t, "message", r.call(&request{N: 1}).fails(codes.Unauthenticated).trails("grpc-retry-pushback-ms", "").message(), "who are you?")
-	got := r.call(&request{}).refused(codes.InvalidArgument, interceptor.ReasonRuleEvaluationFailed, "a")
+	got := r.call(&request{}).refused(codes.Unavailable, interceptor.ReasonRuleEvaluationFailed, "a")
 	expect.Equal(t, "shows the cause", strings.Contains(got.message(), "secret"), false)
 }
 

@@ -8,7 +8,8 @@ import (
 
 // Spend charges units to the metered rate limit named rule, for the call whose
 // handler has ctx. Most Spends draw on a reservation and make no round trip. It is
-// safe for concurrent use until the handler returns.
+// safe for concurrent use until the handler returns. Inside a nested [Guard.Do], it
+// charges the nearest call that has the rule.
 //
 // With any error, nothing was spent. If the budget cannot cover the units, or its
 // store fails, the error is a [*Refusal]: return it to refuse the client, or go on

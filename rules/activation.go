@@ -33,7 +33,7 @@ func (e *expression) evalCEL(call Call) (ref.Val, error) {
 	case a.failure != nil:
 		return nil, a.failure
 	default:
-		return nil, withoutValues(err)
+		return nil, e.blame(err)
 	}
 }
 

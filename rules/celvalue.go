@@ -17,12 +17,13 @@ func (e *expression) encodeCEL(call Call, limit int) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	return new(celEncoder).append(make([]byte, 0, 64), v, limit, 0)
+	return (&celEncoder{unknown: e.unknown}).append(make([]byte, 0, 64), v, limit, 0)
 }
 
 // celEncoder remembers the digests of the messages inside a value, since a list
 // can repeat a large message, and its digest adds little to the result.
 type celEncoder struct {
+	unknown canonical.Unknown
 	digests map[proto.Message][]byte
 }
 
@@ -75,11 +76,11 @@ func (e *celEncoder) append(b []byte, v ref.Val, limit, depth int) (_ []byte, er
 
 func (e *celEncoder) appendMessage(b []byte, m proto.Message) (_ []byte, err error) {
 	if reflect.TypeOf(m).Kind() != reflect.Pointer { // so it may not do as a map's key
-		return canonical.AppendMessage(b, m.ProtoReflect())
+		return canonical.AppendMessage(b, m.ProtoReflect(), e.unknown)
 	}
 	digest := e.digests[m]
 	if digest == nil {
-		if digest, err = canonical.AppendMessage(nil, m.ProtoReflect()); err != nil {
+		if digest, err = canonical.AppendMessage(nil, m.ProtoReflect(), e.unknown); err != nil {
 			return nil, err
 		}
 		if e.digests == nil {

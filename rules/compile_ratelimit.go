@@ -50,6 +50,7 @@ func (c *ruleCompiler) rateLimit(option *protoguardv1.RateLimit) *RateLimit {
 		c.mistake("limit", "a rule needs 1 to %d limits, and this one has %d", maxLimits, n)
 	}
 	k := c.key("key", option.GetKey())
+	k.dropUnknown()
 	for i, limit := range option.GetLimit() {
 		field := fmt.Sprintf("limit[%d]", i)
 		l := c.limit(field, limit, r.Algorithm, k)

@@ -167,6 +167,7 @@ func (c *ruleCompiler) lock(option *protoguardv1.Lock) *Lock {
 		l.key = append(l.key, forEach)
 		l.KeySource = l.key.sources()
 	}
+	l.key.dropUnknown()
 	c.checkSameLock(l)
 	return l
 }

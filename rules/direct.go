@@ -146,9 +146,9 @@ func (d *direct) appendValue(b []byte, e *expression, call Call) ([]byte, error)
 		return nil, err
 	}
 	if field := d.field(); field != nil {
-		return canonical.AppendField(b, field, v)
+		return canonical.AppendField(b, field, v, e.unknown)
 	}
-	return canonical.AppendSingle(b, d.kind, v)
+	return canonical.AppendSingle(b, d.kind, v, e.unknown)
 }
 
 func asInteger(kind protoreflect.Kind, v protoreflect.Value) int64 {

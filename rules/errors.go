@@ -63,6 +63,8 @@ type EvalError struct {
 	Reason string
 	// Err is the error from [Call.Var], if that was the cause.
 	Err error
+	// MalformedVar says that the value at fault came from vars, and not from the caller.
+	MalformedVar bool
 }
 
 func (e *EvalError) Error() string {

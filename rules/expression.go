@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
+	"github.com/protoguard/protoguard/internal/canonical"
 	"github.com/protoguard/protoguard/internal/clientip"
 )
 
@@ -31,6 +32,14 @@ type expression struct {
 	// networkOnly ignores an embedded IPv4 address, as stored idempotency records do.
 	networkOnly   bool
 	readsClientIP bool
+	unknown       canonical.Unknown
+	inputs        Inputs
+	// valueFromVars says that the result depends on vars and on nothing that the caller
+	// sends. partsFromVars says so of each node, by its ID.
+	valueFromVars bool
+	partsFromVars map[int64]bool
+	// lastSent makes response a stream's last message, whatever its status.
+	lastSent bool
 	// The method's empty messages.
 	request, response protoreflect.Message
 }
@@ -38,7 +47,7 @@ type expression struct {
 var errWrongMessage = errors.New("the message is not of the method's type")
 
 func (e *expression) fail(reason string) error {
-	return &EvalError{Rule: e.rule, Field: e.field, Reason: reason}
+	return &EvalError{Rule: e.rule, Field: e.field, Reason: reason, MalformedVar: e.valueFromVars}
 }
 
 // wrap makes an EvalError of one of this package's errors, none of which quotes
@@ -49,6 +58,9 @@ func (e *expression) wrap(err error, limit int) error {
 	}
 	if failed, ok := errors.AsType[*EvalError](err); ok {
 		return failed
+	}
+	if part, ok := errors.AsType[*partError](err); ok {
+		return &EvalError{Rule: e.rule, Field: e.field, Reason: err.Error(), MalformedVar: part.fromVars}
 	}
 	return e.fail(err.Error())
 }
@@ -165,7 +177,7 @@ func (e *expression) readRequest(call Call) (protoreflect.Message, error) {
 }
 
 func (e *expression) readResponse(call Call) (protoreflect.Message, error) {
-	if status, _ := call.Status(); code.Code(status) != code.Code_OK {
+	if status, _ := call.Status(); code.Code(status) != code.Code_OK && !e.lastSent {
 		return e.response, nil
 	}
 	return orEmpty(call.Response(), e.response)

@@ -182,7 +182,14 @@ func (c *meteredCall) Exec(frame *interpreter.ExecutionFrame) ref.Val {
 			return args[i]
 		}
 	}
-	a := activationOf(frame)
+	result := c.apply(activationOf(frame), args)
+	if err, failed := result.(*types.Err); failed { // placed as CEL's own calls do, for blame
+		return types.NewErrWithNodeID(c.id, "%w", err.Unwrap())
+	}
+	return result
+}
+
+func (c *meteredCall) apply(a *activation, args []ref.Val) ref.Val {
 	a.budget.function = c.name
 	a.budget.spend(1, priceValue)
 	if c.run != nil {

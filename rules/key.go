@@ -46,6 +46,15 @@ func (k key) append(b []byte, call Call, limit int) (_ []byte, err error) {
 	return b, nil
 }
 
+// dropUnknown keeps a caller from getting a counter or a lock of its own by adding a field.
+func (k key) dropUnknown() {
+	for _, part := range k {
+		if part != nil {
+			part.unknown = canonical.DropUnknown
+		}
+	}
+}
+
 func (k key) sources() []string {
 	var sources []string
 	for _, part := range k {
@@ -111,7 +120,9 @@ func (e *expression) elements(call Call) (count int, appendElement func([]byte, 
 			return 0, nil, err
 		}
 		list := v.List()
-		return list.Len(), func(b []byte, i int) ([]byte, error) { return canonical.AppendSingle(b, d.kind, list.Get(i)) }, nil
+		return list.Len(), func(b []byte, i int) ([]byte, error) {
+			return canonical.AppendSingle(b, d.kind, list.Get(i), e.unknown)
+		}, nil
 	}
 	v, err := e.evalCEL(call)
 	if err != nil {
@@ -121,7 +132,7 @@ func (e *expression) elements(call Call) (count int, appendElement func([]byte, 
 	if !ok {
 		return 0, nil, errors.New("the value is not a list")
 	}
-	var encoder celEncoder
+	encoder := celEncoder{unknown: e.unknown}
 	return size(list), func(b []byte, i int) ([]byte, error) {
 		return encoder.append(b, at(list, i), len(b)+maxKeyValue, 0)
 	}, nil

@@ -215,5 +215,5 @@ func (s shape) appendMessage(b []byte, text string) ([]byte, error) {
 	if err := protojson.Unmarshal([]byte(text), message.Interface()); err != nil {
 		return nil, fmt.Errorf("%q is not %s in JSON: %w", text, s.of.TypeName(), err)
 	}
-	return canonical.AppendMessage(b, message)
+	return canonical.AppendMessage(b, message, canonical.DropUnknown) // JSON has none
 }

@@ -3,27 +3,27 @@ package canonical
 import "google.golang.org/protobuf/reflect/protoreflect"
 
 // AppendField appends the value of a field of any kind.
-func AppendField(b []byte, field protoreflect.FieldDescriptor, v protoreflect.Value) ([]byte, error) {
+func AppendField(b []byte, field protoreflect.FieldDescriptor, v protoreflect.Value, unknown Unknown) ([]byte, error) {
 	var err error
 	switch {
 	case field.IsList():
 		list := v.List()
 		b = AppendList(b, list.Len())
 		for i := 0; i < list.Len() && err == nil; i++ {
-			b, err = AppendSingle(b, field.Kind(), list.Get(i))
+			b, err = AppendSingle(b, field.Kind(), list.Get(i), unknown)
 		}
 		return b, err
 	case field.IsMap():
-		entries, err := mapEntries(field, v.Map())
+		entries, err := mapEntries(field, v.Map(), unknown)
 		return AppendMap(b, entries), err
 	}
-	return AppendSingle(b, field.Kind(), v)
+	return AppendSingle(b, field.Kind(), v, unknown)
 }
 
-func mapEntries(field protoreflect.FieldDescriptor, m protoreflect.Map) (entries [][]byte, err error) {
+func mapEntries(field protoreflect.FieldDescriptor, m protoreflect.Map, unknown Unknown) (entries [][]byte, err error) {
 	m.Range(func(k protoreflect.MapKey, v protoreflect.Value) bool {
-		entry, _ := AppendSingle(nil, field.MapKey().Kind(), k.Value())
-		entry, err = AppendSingle(entry, field.MapValue().Kind(), v)
+		entry, _ := AppendSingle(nil, field.MapKey().Kind(), k.Value(), unknown)
+		entry, err = AppendSingle(entry, field.MapValue().Kind(), v, unknown)
 		entries = append(entries, entry)
 		return err == nil
 	})
@@ -32,7 +32,7 @@ func mapEntries(field protoreflect.FieldDescriptor, m protoreflect.Map) (entries
 
 // AppendSingle appends a value that is neither a list nor a map. An enum is its
 // number. Only a message can fail.
-func AppendSingle(b []byte, kind protoreflect.Kind, v protoreflect.Value) ([]byte, error) {
+func AppendSingle(b []byte, kind protoreflect.Kind, v protoreflect.Value, unknown Unknown) ([]byte, error) {
 	switch kind {
 	case protoreflect.StringKind:
 		return AppendString(b, v.String()), nil
@@ -47,7 +47,7 @@ func AppendSingle(b []byte, kind protoreflect.Kind, v protoreflect.Value) ([]byt
 	case protoreflect.FloatKind, protoreflect.DoubleKind:
 		return AppendFloat(b, v.Float()), nil
 	case protoreflect.MessageKind, protoreflect.GroupKind:
-		return AppendMessage(b, v.Message())
+		return AppendMessage(b, v.Message(), unknown)
 	default:
 		return AppendInt(b, v.Int()), nil
 	}

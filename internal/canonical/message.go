@@ -18,12 +18,22 @@ const MaxDepth = 100
 // ErrTooDeep is the only error of this package.
 var ErrTooDeep = fmt.Errorf("messages are nested more than %d deep", MaxDepth)
 
+// Unknown says whether a message's unknown fields are part of its value.
+type Unknown bool
+
+const (
+	// KeepUnknown is for values that must be the same whether or not a build knows a field.
+	KeepUnknown Unknown = false
+	// DropUnknown is for keys that a caller would gain by varying.
+	DropUnknown Unknown = true
+)
+
 // AppendMessage appends a digest of m, which is taken over protobuf's wire
 // format with fields ordered by number and map entries by their encoded keys.
 // Only the wire format can be the same for a build that knows a field and for
 // one that holds it as unknown bytes.
-func AppendMessage(b []byte, m protoreflect.Message) ([]byte, error) {
-	var w writer
+func AppendMessage(b []byte, m protoreflect.Message, unknown Unknown) ([]byte, error) {
+	w := writer{unknown: unknown}
 	if err := w.message(m, 1); err != nil {
 		return b, err
 	}
@@ -39,6 +49,10 @@ func AppendMessage(b []byte, m protoreflect.Message) ([]byte, error) {
 type writer struct {
 	buf  []byte
 	size int
+
+	unknown  Unknown
+	dropped  bool // some unknown field was
+	anyDepth int  // how many Anys hold what is written
 }
 
 func (w *writer) bytes() []byte { return w.buf[len(w.buf)-w.size:] }
@@ -73,9 +87,16 @@ type knownField struct {
 	value      protoreflect.Value
 }
 
-func (w *writer) message(m protoreflect.Message, depth int) error {
+func (w *writer) message(m protoreflect.Message, depth int) (err error) {
 	if depth > MaxDepth {
 		return ErrTooDeep
+	}
+	raw := m.GetUnknown()
+	if w.unknown == DropUnknown {
+		raw, w.dropped = nil, w.dropped || len(raw) > 0
+		if m, err = w.withoutUnknown(m, depth); err != nil {
+			return err
+		}
 	}
 	var known []knownField
 	m.Range(func(descriptor protoreflect.FieldDescriptor, value protoreflect.Value) bool {
@@ -84,9 +105,9 @@ func (w *writer) message(m protoreflect.Message, depth int) error {
 	})
 	slices.SortFunc(known, func(a, b knownField) int { return cmp.Compare(a.descriptor.Number(), b.descriptor.Number()) })
 
-	unknown, ok := splitRecords(m.GetUnknown(), false)
+	unknown, ok := splitRecords(raw, false)
 	if !ok {
-		w.raw(m.GetUnknown())
+		w.raw(raw)
 	}
 	for _, field := range slices.Backward(known) {
 		unknown = w.records(unknown, field.descriptor.Number(), 0)

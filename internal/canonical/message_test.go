@@ -70,7 +70,7 @@ func randomText(random *rand.Rand, depth int) string {
 
 func digest(t testing.TB, m proto.Message) string {
 	t.Helper()
-	b, err := canonical.AppendMessage(nil, m.ProtoReflect())
+	b, err := canonical.AppendMessage(nil, m.ProtoReflect(), canonical.KeepUnknown)
 	if err != nil {
 		t.Fatal(err)
 	}

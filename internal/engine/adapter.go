@@ -54,12 +54,19 @@ func CopyMessage(into any, src proto.Message) error {
 func (m *Method) MaxResultSize() int { return cmp.Or(m.engine.config.MaxResultSize, 4<<20) }
 
 // ReportedQuotas returns the quotas to report for the call whose handler has ctx, if
-// any. It is for headers that leave before the handler returns.
+// any. It is for headers that leave before the handler returns. A meter that has
+// been spent from counts for that much, and any other reservation in full.
 func (m *Method) ReportedQuotas(ctx context.Context) []Quota {
 	if !m.engine.config.ReportQuotas {
 		return nil
 	}
-	return Quotas(ctx, nil)
+	switch c, s := callIn(ctx); {
+	case s != nil:
+		return s.quotas(nil)
+	case c != nil:
+		return c.settledQuotas(nil)
+	}
+	return nil
 }
 
 // Metadata calls set with each name and value that a transport reports for r.

@@ -18,6 +18,8 @@ type caller struct {
 	ip             netip.Addr
 	user           string
 	vars           []variable
+	// headers are as they arrived. They are set before the handler starts, and need no lock.
+	headers []variable
 }
 
 type variable struct {
@@ -26,6 +28,11 @@ type variable struct {
 }
 
 func (c *call) Header(name string) string {
+	for _, kept := range c.caller.headers {
+		if kept.name == name {
+			return kept.value
+		}
+	}
 	if values := c.headers(name); len(values) > 0 {
 		return values[0]
 	}

@@ -38,6 +38,7 @@ type meter struct {
 	key   []string // for usage events
 	watch *watch   // may be nil
 	terms atomic.Pointer[terms]
+	tally tally
 }
 
 // terms are those of a meter's latest reservation.
@@ -53,15 +54,19 @@ func (c *call) termsOf(rule *ratelimit.Rule) *terms {
 	return &terms{rule, s, []metric.AddOption{s.labelled}}
 }
 
-// Spend charges units to a metered rule of the call whose handler has ctx.
+// Spend charges units to a metered rule of the call whose handler has ctx, or of the
+// nearest call around it that has one of that name.
 func Spend(ctx context.Context, rule string, units int64) error {
-	switch source := ctx.Value(quotasKey{}).(type) {
-	case *call:
-		return source.spend(ctx, rule, units)
-	case *Stream:
-		return source.call.spend(ctx, rule, units)
+	innermost, _ := callIn(ctx)
+	if innermost == nil {
+		return misuse(rule, errors.New("the context is not that of a call whose method has rules"))
 	}
-	return misuse(rule, errors.New("the context is not that of a call whose method has rules"))
+	for c := innermost; c != nil; c, _ = callIn(c.Context) {
+		if slices.ContainsFunc(c.method.RateLimits, func(l *rules.RateLimit) bool { return l.Metered && l.Name == rule }) {
+			return c.spend(ctx, rule, units)
+		}
+	}
+	return innermost.spend(ctx, rule, units) // which says what is wrong
 }
 
 func misuse(rule string, cause error) error {
@@ -126,6 +131,7 @@ func (c *call) draw(ctx context.Context, m *meter, units int64) error {
 	case err != nil:
 		return c.storeFailed(&m.limit.Rule, err)
 	case d != nil:
+		m.tally.reserved(d.Results[0])
 		ch := &charge{limits: []*RateLimit{m.limit}, checks: []ratelimit.Check{{Rule: m.terms.Load().rule}}}
 		if !d.Allowed || d.Results[0].Degraded { // the call as such was reported at its admission
 			c.reportLimits(ch, d)
@@ -136,6 +142,7 @@ func (c *call) draw(ctx context.Context, m *meter, units int64) error {
 		}
 		c.billMeter(m)
 	}
+	m.tally.spend(units)
 	m.watch.spend(units)
 	if t := m.terms.Load(); t.series.spent.Enabled(ctx) {
 		t.series.spent.Add(ctx, units, t.labels...)
@@ -182,6 +189,7 @@ func (c *call) openMeters(ch *charge) {
 			m.key = ch.bill.keys[i]
 		}
 		m.terms.Store(c.termsOf(ch.checks[i].Rule))
+		m.tally.open(ch.checks[i], result, ch.decision.Waited > 0)
 		if !m.limit.Shadow { // which never reserves again
 			m.Follow(c.newFollower(m, ch.checks[i]).current)
 		}

@@ -41,8 +41,9 @@ type Method struct {
 	// These serve the idempotency rule, if there is one.
 	runner             *idempotency.Runner
 	fingerprintVersion uint32
-	// claimsLast says that a claim is a transaction, and that steps 3 or 4 may wait.
-	claimsLast bool
+	storeIfInputs      rules.Inputs
+	// inTx says that a claim is a transaction, and claimsLast that steps 3 or 4 may also wait.
+	inTx, claimsLast bool
 
 	input, output protoreflect.MessageType
 }
@@ -77,8 +78,8 @@ func newMethod(e *Engine, plan *rules.Plan) *Method {
 	if plan.Idempotency != nil {
 		m.enforced = cmp.Or(m.enforced, &plan.Idempotency.Rule)
 		m.runner, m.fingerprintVersion = e.Runners[plan.Idempotency.Store], plan.Idempotency.FingerprintVersion()
-		_, inTx := e.config.Stores.Idempotency[plan.Idempotency.Store].(idempotency.TxStore)
-		m.claimsLast = inTx && m.waitsAfterKey()
+		_, m.inTx = e.config.Stores.Idempotency[plan.Idempotency.Store].(idempotency.TxStore)
+		m.claimsLast, m.storeIfInputs = m.inTx && m.waitsAfterKey(), plan.Idempotency.LateInputs()
 	}
 	if len(plan.Locks) > 0 {
 		m.enforced = cmp.Or(m.enforced, &plan.Locks[0].Rule)

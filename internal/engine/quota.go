@@ -34,16 +34,28 @@ type Violation struct {
 	Message string
 }
 
-// Quotas returns the limits that admitted the call whose handler has ctx, tightest
-// first. It puts them in buffer, which is empty, if they fit.
+// Quotas returns the limits that admitted the call whose handler has ctx, and the calls
+// around it, tightest first. It puts them in buffer, which is empty, if they fit.
 func Quotas(ctx context.Context, buffer []Quota) []Quota {
+	for c, s := callIn(ctx); c != nil; c, s = callIn(c.Context) {
+		if rest := buffer[len(buffer):]; s != nil {
+			buffer = append(buffer, s.quotas(rest)...)
+		} else {
+			buffer = append(buffer, c.quotas(rest)...)
+		}
+	}
+	return TightestFirst(buffer)
+}
+
+// callIn returns the innermost call whose handler has ctx, if any, and its stream, if any.
+func callIn(ctx context.Context) (*call, *Stream) {
 	switch source := ctx.Value(quotasKey{}).(type) {
 	case *call:
-		return source.quotas(buffer)
+		return source, nil
 	case *Stream:
-		return source.quotas(buffer)
+		return &source.call, source
 	}
-	return nil
+	return nil, nil
 }
 
 // quotasKey finds the call or the stream in a handler's context.
@@ -66,14 +78,17 @@ func (ch *charge) appendQuotas(quotas []Quota) []Quota {
 		return quotas
 	}
 	for i, result := range ch.decision.Results {
-		rule := ch.checks[i].Rule
-		if rule.Shadow {
-			continue
-		}
-		for j := range result.Limits {
-			if !rule.Limits[j].Exempt {
-				quotas = append(quotas, ch.limits[i].quota(j, result))
-			}
+		quotas = ch.appendResult(quotas, i, result)
+	}
+	return quotas
+}
+
+// appendResult appends the limits of check i, as they stand in result.
+func (ch *charge) appendResult(quotas []Quota, i int, result ratelimit.Result) []Quota {
+	rule := ch.checks[i].Rule
+	for j := range result.Limits {
+		if !rule.Shadow && !rule.Limits[j].Exempt {
+			quotas = append(quotas, ch.limits[i].quota(j, result))
 		}
 	}
 	return quotas

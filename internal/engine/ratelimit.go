@@ -48,11 +48,12 @@ type RateLimit struct {
 	varies bool // some count, period or exemption depends on the call
 	// provisional says that step 3 may refund the charge, and that others could suffer from it until then.
 	provisional bool
+	lateInputs  rules.Inputs
 }
 
 // NewRateLimit binds a rule of plan to a store; nil means the limiter's own.
 func NewRateLimit(plan *rules.Plan, r *rules.RateLimit, store ratelimit.Store) *RateLimit {
-	l := &RateLimit{RateLimit: r, Bound: &ratelimit.Rule{
+	l := &RateLimit{RateLimit: r, lateInputs: r.LateInputs(), Bound: &ratelimit.Rule{
 		Name:         r.Name,
 		Scope:        plan.FullMethod,
 		Algorithm:    algorithms[r.Algorithm],

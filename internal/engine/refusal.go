@@ -109,11 +109,15 @@ func (c *call) evaluationFailed(rule *rules.Rule, cause error) error {
 	}
 	r.Message += ": " + failure.Error()
 	if failure.Err == nil {
+		if failure.MalformedVar { // which no caller can mend
+			r.Code = code.Code_INTERNAL
+			c.incident(expressionFailed, rule.Name, failure)
+		}
 		return c.refuse(r, 0)
 	}
 
 	// It was a variable's function that failed.
-	r.Cause = failure.Err
+	r.Cause, r.Code, r.RetryAfter = failure.Err, code.Code_UNAVAILABLE, outageHint
 	refused := c.refuse(r, 0)
 	if _, _, ok := c.transport.Status(failure.Err); ok {
 		return failure.Err

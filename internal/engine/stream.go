@@ -35,6 +35,7 @@ func (m *Method) Stream(ctx context.Context, t Transport, conn Conn, handler fun
 		s.ctx, s.cancel = context.WithCancelCause(context.WithValue(ctx, quotasKey{}, s))
 		defer s.stop()
 		s.call.chargeOpening()
+		s.call.keepArrival(false)
 		return s.end(handler(s))
 	}))
 }
@@ -102,7 +103,7 @@ func (s *Stream) answer(r Reply) error {
 	if r.Refusal != nil && r.Err == nil && hasSent && !c.method.Method.IsStreamingServer() {
 		r.Err = r.Refusal.Err // the one response has gone out already
 	}
-	c.report(r, s.quotas)
+	c.report(r, s.settledQuotas)
 	if r.Refusal != nil && r.Err == nil {
 		return s.conn.SendMsg(r.Response)
 	}

@@ -7,7 +7,10 @@ import (
 	"slices"
 	"sync"
 
+	"google.golang.org/genproto/googleapis/rpc/code"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/protoguard/protoguard/lock"
 )
 
 // A Stream is a [Conn] under a method's rules.
@@ -49,6 +52,20 @@ func (s *Stream) RecvMsg(m any) error {
 	if err := s.refusal(); err != nil {
 		return err
 	}
+	if err := s.receive(m); err != nil || len(s.call.locking.leases) == 0 {
+		return err
+	}
+	// Another call may hold the lock by now, so the handler must not act on the message.
+	if errors.Is(context.Cause(s.ctx), lock.ErrLost) {
+		if message := asMessage(m); message != nil {
+			proto.Reset(message)
+		}
+		return s.call.newError(code.Code_ABORTED, "the stream has lost its lock")
+	}
+	return nil
+}
+
+func (s *Stream) receive(m any) error {
 	if s.peeked != nil {
 		return s.deliverPeeked(m)
 	}
@@ -154,7 +171,9 @@ func (s *Stream) end(err error) Reply {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.refused != nil {
-		return *s.refused
+		r := *s.refused
+		r.Response = s.lastSent
+		return r
 	}
 	return Reply{Response: s.lastSent, Err: err, interrupted: s.broken || ended(s.ctx)}
 }
@@ -175,7 +194,18 @@ func (s *Stream) stop() {
 func (s *Stream) quotas(buffer []Quota) []Quota {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	quotas := s.call.admitted.appendQuotas(buffer)
+	return s.withLatest(s.call.admitted.appendQuotas(buffer))
+}
+
+func (s *Stream) settledQuotas(buffer []Quota) []Quota {
+	quotas := s.call.appendSettled(buffer, &s.call.admitted)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.withLatest(quotas)
+}
+
+// withLatest replaces the first message's quotas with the latest's. The caller holds s.mu.
+func (s *Stream) withLatest(quotas []Quota) []Quota {
 	quotas = slices.DeleteFunc(quotas, func(q Quota) bool {
 		return s.latest != nil && slices.ContainsFunc(s.call.method.eachMessage, func(l *RateLimit) bool { return l.Name == q.Rule })
 	})
