@@ -74,6 +74,8 @@ func (m *machine) publish(t *testing.T) {
 	writeFile(t, filepath.Join(versions, "list"), version.Version+"\n")
 
 	expect.NoError(t, zip.Unzip(m.checkout, version, base+".zip"))
+	// In a linked worktree .git is a file, whose copy would send the commit to the real repository.
+	expect.NoError(t, os.RemoveAll(filepath.Join(m.checkout, ".git")))
 	u := m.newUser(t)
 	u.dir = m.checkout
 	u.run(`git init -q -b main
