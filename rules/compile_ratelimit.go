@@ -65,6 +65,10 @@ func (c *ruleCompiler) rateLimit(option *protoguardv1.RateLimit) *RateLimit {
 		c.mistake("algorithm", "has no effect, since it is for limits with per: one with calendar or resets_at is always a fixed window")
 	}
 	r.Rule = c.rule(k, "rate limit", c.config.RateLimitStores)
+	r.KeyVersion = option.GetKeyVersion()
+	if !c.failed && r.KeyVersion > 0 && !slices.ContainsFunc(r.Limits, func(l *Limit) bool { return l.Period != "" }) {
+		c.mistake("key_version", "has no effect, since only a rule with calendar or resets_at is held to its keys: remove it")
+	}
 	c.checkSameCounters(r)
 	return r
 }

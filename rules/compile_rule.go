@@ -209,6 +209,7 @@ func (c *ruleCompiler) idempotency(option *protoguardv1.Idempotency) *Idempotenc
 		parts = []string{`metadata["idempotency-key"]`}
 	}
 	i.Rule = c.rule(c.key("key", parts), "idempotency", c.config.IdempotencyStores)
+	i.KeyVersion = option.GetKeyVersion()
 	for _, e := range slices.Concat(i.key, i.scope, i.fingerprint) {
 		if e != nil {
 			e.networkOnly = true
