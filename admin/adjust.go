@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/protoguard/protoguard/internal/keyscheme"
 	"github.com/protoguard/protoguard/internal/override"
 	"github.com/protoguard/protoguard/ratelimit"
 )
@@ -63,6 +64,11 @@ func (a *Admin) adjust(ctx context.Context, t Target, kind ratelimit.AdjustmentK
 	c, err := a.findOneCounter(ctx, t)
 	if err != nil {
 		return Adjusted{}, err
+	}
+	if err := a.backend().CompareKeys(ctx, c.usage.Methods[0], c.limit.RateLimit); errors.Is(err, keyscheme.ErrChanged) {
+		return Adjusted{}, fail(ErrInvalid, "%w. The adjustment would reach no caller: use the servers' rules, policy files and IPv6 prefix", err)
+	} else if err != nil {
+		return Adjusted{}, unavailable(err)
 	}
 	adjustment := ratelimit.Adjustment{ID: change.ID, Kind: kind, Units: change.Units, UntilUsed: change.UntilUsed}
 	done, err := c.limiter.Adjust(ctx, c.rule(), c.key, adjustment)

@@ -41,6 +41,7 @@ type Method struct {
 	// These serve the idempotency rule, if there is one.
 	runner             *idempotency.Runner
 	fingerprintVersion uint32
+	safeguard          *safeguard // nil without Redis
 	storeIfInputs      rules.Inputs
 	// inTx says that a claim is a transaction, and claimsLast that steps 3 or 4 may also wait.
 	inTx, claimsLast bool

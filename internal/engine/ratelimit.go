@@ -48,6 +48,7 @@ type RateLimit struct {
 	varies bool // some count, period or exemption depends on the call
 	// provisional says that step 3 may refund the charge, and that others could suffer from it until then.
 	provisional bool
+	safeguard   *safeguard // nil for most
 	lateInputs  rules.Inputs
 }
 
