@@ -47,6 +47,9 @@ func (c *call) peek() (quotas []Quota, _ error) {
 		case err != nil:
 			return nil, c.evaluationFailed(&l.Rule, err)
 		}
+		if err := l.safeguard.check(c.Context, false); err != nil {
+			return nil, c.storeFailed(&l.Rule, err)
+		}
 		// Whatever on_store_error says: one replica's count is no balance.
 		result, err := m.engine.Limiter.Inspect(c.Context, check.Rule, check.Key)
 		if errors.Is(err, ratelimit.ErrInvalid) {

@@ -126,6 +126,9 @@ func (c *call) prepare(ch *charge, limits []*RateLimit, input rules.Call) error 
 		}
 		switch {
 		case applies && err == nil:
+			if err := c.checkQuota(l, check.Rule); err != nil {
+				return err
+			}
 			check.Reserve, check.Metered = check.Reserve && !l.Metered, l.Metered
 			if ch.reservesQuotas && l.Quota && !l.Outcome {
 				check.Reserve, check.Rule = true, withoutPrefetch(check.Rule)
