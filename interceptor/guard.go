@@ -29,7 +29,9 @@ type Guard struct {
 type engineRef = engine.Ref
 
 // New compiles the rules of every service whose generated code is linked into
-// the program. It does not wait for Redis.
+// the program. It waits for Redis only briefly, and succeeds while that is down.
+// It fails if Redis evicts keys that must last (see [WithEvictionAllowed]), or
+// remembers that a rule made its keys in another way.
 //
 // Its error lists every mistake in the options and in the rules; errors.As
 // finds the latter as [rules.Mistakes].
