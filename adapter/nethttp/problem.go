@@ -12,13 +12,15 @@ import (
 
 	"github.com/protoguard/protoguard/interceptor"
 	"github.com/protoguard/protoguard/internal/adapt"
+	"github.com/protoguard/protoguard/internal/effect"
 	"github.com/protoguard/protoguard/internal/engine"
 	"github.com/protoguard/protoguard/internal/httpapi"
 )
 
 // Error answers with err as the middleware would: as application/problem+json, with a
 // refusal's status and headers. Use it for the errors of Spend, Peek and Do. The text
-// of an error that has no gRPC or Connect code is not sent.
+// of an error that has no gRPC or Connect code is not sent. An error of
+// [interceptor.NoEffect] acts like [NoEffect], unless w hides the guard's writer by lacking Unwrap.
 func Error(w http.ResponseWriter, err error) {
 	if refusal, _ := errors.AsType[*interceptor.Refusal](err); refusal != nil {
 		r := &engine.Refusal{Reason: string(refusal.Reason), RetryAfter: refusal.RetryAfter}
@@ -27,7 +29,10 @@ func Error(w http.ResponseWriter, err error) {
 		}
 		maps.Copy(w.Header(), adapt.Headers(engine.Reply{Refusal: r}, nil))
 	}
-	writeProblem(w, statusOf(err))
+	if effect.None(err) {
+		noEffectOn(w)
+	}
+	writeProblem(w, err)
 }
 
 // codedStatus returns nil if err has no code.
@@ -84,4 +89,10 @@ func (p problem) write(w http.ResponseWriter) {
 	_ = json.NewEncoder(w).Encode(p) // fails only if the caller has left
 }
 
-func writeProblem(w http.ResponseWriter, st *status.Status) { newProblem(st).write(w) }
+func writeProblem(w http.ResponseWriter, err error) {
+	p := newProblem(statusOf(err))
+	if _, ok := errors.AsType[*tooLargeError](err); ok {
+		p.Status = http.StatusRequestEntityTooLarge
+	}
+	p.write(w)
+}

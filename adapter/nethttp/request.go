@@ -1,91 +1,80 @@
 package nethttp
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/protoguard/protoguard/internal/adapt"
+	"github.com/protoguard/protoguard/internal/httpapi"
 )
 
-// readRequest builds the rules' request, or else answers. It puts back in r's body what it has read.
-func (rt *route) readRequest(w http.ResponseWriter, r *http.Request) (proto.Message, bool) {
-	if r.Body == nil {
-		r.Body = http.NoBody
+// ReadRequest implements [engine.Upload] with the route's function.
+func (t *transport) ReadRequest() (proto.Message, error) {
+	if m := t.route.target.Rules; m != nil {
+		if err := adapt.CheckKey(m, t.request.Header.Values(httpapi.KeyHeader)); err != nil {
+			return nil, err
+		}
 	}
-	body := &keptBody{source: r.Body, limit: rt.maxBodySize}
-	copied := r.WithContext(r.Context()) // so that the handler parses forms afresh
-	copied.Body = body
-	request, err := rt.build(copied)
-	if form := copied.MultipartForm; form != nil && form != r.MultipartForm {
-		_ = form.RemoveAll()
-	}
-	if m := rt.target.Rules; err == nil && m != nil && m.Idempotency != nil {
-		body.readAhead()
-	}
-	if body.err != nil { // even if the function has swallowed it, as FormValue does
-		err = body.err
-	}
-
-	if tooLarge, ok := errors.AsType[*http.MaxBytesError](err); ok {
-		p := newProblem(status.New(codes.InvalidArgument, fmt.Sprintf("the request body is larger than %d bytes", tooLarge.Limit)))
-		p.Status = http.StatusRequestEntityTooLarge
-		p.write(w)
-		return nil, false
+	copied := t.request.WithContext(t.request.Context()) // so that the handler parses forms afresh
+	copied.Body = &t.body
+	defer removeFiles(copied, t.request)
+	request, err := t.route.build(copied)
+	if t.body.err != nil { // even if the function has swallowed it, as FormValue does
+		err = t.body.err
 	}
 	if err != nil {
-		if codedStatus(err) == nil {
-			err = status.Error(codes.InvalidArgument, err.Error())
-		}
-		Error(w, err)
-		return nil, false
+		return nil, badRequest(err)
 	}
-	if err := rt.target.CheckRequest(request); err != nil {
-		writeProblem(w, status.New(codes.Internal, "the route's function built the wrong request: "+err.Error()))
-		return nil, false
+	if err := t.route.target.CheckRequest(request); err != nil {
+		return nil, status.Error(codes.Internal, "the route's function built the wrong request: "+err.Error())
 	}
-	if body.kept.Len() > 0 {
-		r.Body = struct {
-			io.Reader
-			io.Closer
-		}{io.MultiReader(&body.kept, r.Body), r.Body}
-	}
-	return request, true
+	return request, nil
 }
 
-// A keptBody keeps what is read through it, and the first failure.
-type keptBody struct {
-	source io.Reader
-	limit  int64
-	kept   bytes.Buffer
-	err    error
+// ReadRest implements [engine.Upload]. It finds a broken upload before the key is claimed,
+// so the handler never sees half a request, and the retry that brings the whole one runs.
+func (t *transport) ReadRest() error {
+	if err := t.body.readRest(t.route.maxUploadSize); err != nil {
+		return err
+	}
+	if t.body.err != nil {
+		return badRequest(t.body.err)
+	}
+	t.complete = true
+	return nil
 }
 
-func (b *keptBody) Read(p []byte) (int, error) {
-	if b.err != nil {
-		return 0, b.err
-	}
-	n, err := b.source.Read(p)
-	if b.kept.Write(p[:n]); int64(b.kept.Len()) > b.limit {
-		n, err = 0, &http.MaxBytesError{Limit: b.limit}
-	}
-	if !errors.Is(err, io.EOF) {
-		b.err = err
-	}
-	return n, err
+// Fingerprint implements [engine.Upload].
+func (t *transport) Fingerprint(ofMessage string) (string, error) {
+	t.messageFingerprint = ofMessage
+	sum, err := digest(t.request, &t.body)
+	return ofMessage + string(sum), err
 }
 
-// Close leaves the body open for the handler.
-func (*keptBody) Close() error { return nil }
+// A tooLargeError is answered with 413, for which there is no code.
+type tooLargeError struct{ status *status.Status }
 
-// readAhead finds a broken upload before the key is claimed. The handler's 400 for
-// it would be stored, and replayed to the retry that brings the whole body.
-func (b *keptBody) readAhead() {
-	if b.err == nil {
-		_, b.err = b.kept.ReadFrom(io.LimitReader(b.source, b.limit-int64(b.kept.Len())))
+func (e *tooLargeError) Error() string              { return e.status.Message() }
+func (e *tooLargeError) GRPCStatus() *status.Status { return e.status }
+
+func badRequest(err error) error {
+	if tooLarge, ok := errors.AsType[*http.MaxBytesError](err); ok {
+		return &tooLargeError{status.New(codes.InvalidArgument, fmt.Sprintf("the request body is larger than %d bytes", tooLarge.Limit))}
+	}
+	if codedStatus(err) == nil {
+		return status.Error(codes.InvalidArgument, err.Error())
+	}
+	return err
+}
+
+// removeFiles cleans up after a form that was parsed on a copy of a request. The server does so only for its own.
+func removeFiles(copied, original *http.Request) {
+	if form := copied.MultipartForm; form != nil && form != original.MultipartForm {
+		_ = form.RemoveAll()
 	}
 }

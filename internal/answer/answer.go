@@ -32,6 +32,9 @@ const (
 // BodyKey is where the Header of a plain HTTP route's answer has its body.
 const BodyKey = ":body"
 
+// MessageKey is where it has the fingerprint of the message alone, if the record's covers more.
+const MessageKey = ":message"
+
 var errMalformed = errors.New("the stored answer is malformed")
 
 // An Answer holds either a Response or a Status that is not OK. The success of a

@@ -18,6 +18,30 @@ type mismatchError interface {
 	Record() idempotency.Record
 }
 
+// uploadFingerprintVersion is the version of the default fingerprint of an [Upload].
+const uploadFingerprintVersion = 0x48545431 // "HTT1"
+
+// fingerprintsUpload reports whether all of an Upload counts, as it does unless the rule narrows that.
+func (c *call) fingerprintsUpload() bool {
+	_, ok := c.transport.(Upload)
+	return ok && c.method.Idempotency.FingerprintsWholeRequest()
+}
+
+func (c *call) fingerprint() (string, error) {
+	fingerprint, err := c.method.Idempotency.Fingerprint(c)
+	if err != nil || !c.fingerprintsUpload() {
+		return fingerprint, err
+	}
+	return c.transport.(Upload).Fingerprint(fingerprint)
+}
+
+func (c *call) fingerprintVersion() uint32 {
+	if c.fingerprintsUpload() {
+		return uploadFingerprintVersion
+	}
+	return c.method.fingerprintVersion
+}
+
 // begin is [idempotency.Runner.Begin] for a rule that a deploy may have changed.
 // Fingerprints of different rules cannot be compared, and a retry that is told its
 // key was reused takes a new key and runs twice.
@@ -34,6 +58,11 @@ func (c *call) begin(ctx context.Context, req idempotency.Request, then *redisli
 		return nil, earlier, idempotency.ErrKeyReused
 	}
 
+	if version == uploadFingerprintVersion {
+		earlier, err = c.matchMessage(record)
+		return nil, earlier, err
+	}
+
 	// Of all other rules, only the default is known here.
 	whole := m.Idempotency.WithDefaultFingerprint()
 	if v := whole.FingerprintVersion(); v != req.FingerprintVersion && (version == v || version == 0) {
@@ -47,12 +76,34 @@ func (c *call) begin(ctx context.Context, req idempotency.Request, then *redisli
 			if _, ok := errors.AsType[mismatchError](err); !ok {
 				return nil, earlier, err
 			}
+			if version == m.fingerprintVersion { // the same rule at another door, and another message
+				return nil, earlier, idempotency.ErrKeyReused
+			}
 		}
 	}
 	if version == 0 && record.State == idempotency.Running { // its answer will say more
 		return nil, earlier, errTryAgain
 	}
 	return nil, earlier, idempotency.ErrOutcomeUnknown
+}
+
+// matchMessage answers from the record of an Upload, with which the call has only a message in common.
+func (c *call) matchMessage(record idempotency.Record) (none idempotency.Result, _ error) {
+	if record.State == idempotency.Running {
+		return none, errTryAgain
+	}
+	rule := c.method.Idempotency
+	a, err := answer.Decode(record.Result, c.method.newResponse(c.request))
+	if err != nil || len(a.Header[answer.MessageKey]) != 1 {
+		return none, idempotency.ErrOutcomeUnknown
+	}
+	switch fingerprint, err := rule.WithDefaultFingerprint().Fingerprint(c); {
+	case err == nil && fingerprint == a.Header[answer.MessageKey][0]:
+		return idempotency.Result{Value: record.Result, Replayed: true, Attempt: record.Attempt}, nil
+	case rule.FingerprintsWholeRequest():
+		return none, idempotency.ErrKeyReused
+	}
+	return none, idempotency.ErrOutcomeUnknown
 }
 
 // fingerprintVersionOf returns the version of the rule that made record, or zero

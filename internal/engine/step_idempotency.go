@@ -45,6 +45,9 @@ func (c *call) claimKey() (*Reply, error) {
 	case none:
 		return nil, nil
 	}
+	if err := c.readRest(); err != nil {
+		return nil, err
+	}
 	req, err := c.idempotencyRequest(key, text)
 	if err != nil {
 		return nil, c.evaluationFailed(&rule.Rule, err)
@@ -90,8 +93,8 @@ func (c *call) idempotencyRequest(key, text string) (req idempotency.Request, er
 		return req, err
 	}
 	req = IdempotencyRequest(c.method.Plan, scope, key)
-	fingerprint, err := rule.Fingerprint(c)
-	req.PlainKey, req.Fingerprint, req.FingerprintVersion = text, []byte(fingerprint), c.method.fingerprintVersion
+	fingerprint, err := c.fingerprint()
+	req.PlainKey, req.Fingerprint, req.FingerprintVersion = text, []byte(fingerprint), c.fingerprintVersion()
 	return req, err
 }
 
@@ -211,7 +214,7 @@ func (c *call) dropKey(started bool) {
 }
 
 func (c *call) encode(r Reply) ([]byte, error) {
-	a := answer.Answer{Response: c.response, Header: r.Header, Trailer: r.Trailer, FingerprintVersion: c.method.fingerprintVersion}
+	a := answer.Answer{Response: c.response, Header: r.Header, Trailer: r.Trailer, FingerprintVersion: c.fingerprintVersion()}
 	switch {
 	case r.Sent != nil:
 		a.Status = r.Sent

@@ -32,6 +32,8 @@ func TestMiddlewareMistakes(t *testing.T) {
 	wantError(t, err, "is nil")
 	_, err = nethttp.Middleware(s.guard, call, decode, nethttp.WithMaxBodySize(0))
 	wantError(t, err, "WithMaxBodySize")
+	_, err = nethttp.Middleware(s.guard, call, decode, nethttp.WithMaxUploadSize(0))
+	wantError(t, err, "WithMaxUploadSize")
 }
 
 func TestProblem(t *testing.T) {
@@ -142,7 +144,7 @@ func TestFieldsOfOneConnectionAreNotReplayed(t *testing.T) {
 }
 
 func TestAnAnswerToHEADIsNotReplayedWithoutItsBody(t *testing.T) {
-	route := start(t, idempotent).route("Call", func(w http.ResponseWriter, r *http.Request) {
+	route := start(t, `idempotency: {fingerprint: "request.id"}`).route("Call", func(w http.ResponseWriter, r *http.Request) {
 		if r.Header.Get(key) == "whole" {
 			fmt.Fprint(w, "receipt")
 		} else {
@@ -150,11 +152,13 @@ func TestAnAnswerToHEADIsNotReplayedWithoutItsBody(t *testing.T) {
 		}
 	})
 	for k, want := range map[string]string{"whole": "receipt", "bare": notStored} {
-		r, w := httptest.NewRequest(http.MethodHead, "/", strings.NewReader("{}")), httptest.NewRecorder()
-		r.Header.Set(key, k)
-		route.ServeHTTP(w, r)
-		expect.Equal(t, "the status", w.Code, http.StatusOK)
-		if got := serveOnce(route, "/", "", "{}", r.Header).Body.String(); !strings.Contains(got, want) {
+		for range 2 {
+			r, w := httptest.NewRequest(http.MethodHead, "/", strings.NewReader("{}")), httptest.NewRecorder()
+			r.Header.Set(key, k)
+			route.ServeHTTP(w, r)
+			expect.Equal(t, "the status", w.Code, http.StatusOK)
+		}
+		if got := serveOnce(route, "/", "", "{}", headers(key, k)).Body.String(); !strings.Contains(got, want) {
 			t.Errorf("after a HEAD with the key %q: got %q, want %q", k, got, want)
 		}
 	}
