@@ -52,6 +52,9 @@ func (c *call) claimKey() (*Reply, error) {
 	if err != nil {
 		return nil, c.evaluationFailed(&rule.Rule, err)
 	}
+	if err := c.method.safeguard.check(c.Context, false); err != nil {
+		return nil, c.storeFailed(&rule.Rule, err)
+	}
 	if c.method.claimsLast {
 		return c.lockKey(req)
 	}
