@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoregistry"
 
+	"github.com/protoguard/protoguard/internal/adapt"
 	"github.com/protoguard/protoguard/internal/engine"
 	"github.com/protoguard/protoguard/rules"
 )
@@ -33,6 +34,7 @@ func newConfig(opts []Option) *config {
 		Vars:         map[string]func(context.Context, proto.Message) (string, error){},
 		OnReject:     map[string]engine.RejectHandler{},
 		Stores:       engine.NewStores(),
+		Credentials:  adapt.Credentials,
 		RefusalError: newRefusal,
 		RefusalIn:    refusalIn,
 		CloseTimeout: 5 * time.Second,

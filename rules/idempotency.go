@@ -77,10 +77,6 @@ func (i *Idempotency) ScopeFromText(values ...string) (string, error) {
 	return i.scope.fromText(values)
 }
 
-func (k key) isConstant() bool {
-	return !slices.ContainsFunc(k, func(e *expression) bool { return e.direct == nil || e.direct.source != fromConstant })
-}
-
 // Fingerprint returns what a retry must repeat: a version byte and a SHA-256
 // digest. Take it before the handler, which may change the request.
 func (i *Idempotency) Fingerprint(call Call) (string, error) {

@@ -6,6 +6,7 @@ import (
 	"context"
 
 	"connectrpc.com/connect/v2"
+	"connectrpc.com/connect/v2/connecthttp"
 
 	"github.com/protoguard/protoguard/interceptor"
 	"github.com/protoguard/protoguard/internal/adapt"
@@ -43,8 +44,12 @@ func newCall(ctx context.Context, e *engine.Engine) *adapt.ConnectCall {
 	if !ok { // a test has called the ServerFunc itself
 		info = &connect.CallInfo{}
 	}
+	request := adapt.Request{RemoteAddr: info.PeerAddr, Host: info.RequestHeader().Get("Host"), Fields: fields{info.RequestHeader()}}
+	if server, ok := info.TransportInfo.(*connecthttp.ServerInfo); ok {
+		request.TLS = server.TLS()
+	}
 	return &adapt.ConnectCall{
-		Request: adapt.Request{RemoteAddr: info.PeerAddr, Host: info.RequestHeader().Get("Host"), Fields: fields{info.RequestHeader()}},
+		Request: request,
 		Engine:  e, Version: version{}, Protocol: info.Protocol,
 		ResponseHeader: fields{info.ResponseHeader()}, ResponseTrailer: fields{info.ResponseTrailer()},
 	}

@@ -4,6 +4,7 @@ package adapt
 
 import (
 	"context"
+	"crypto/tls"
 	"iter"
 	"maps"
 	"net/http"
@@ -52,7 +53,12 @@ func (h Header) All() iter.Seq2[string, []string] { return maps.All(h) }
 type Request struct {
 	RemoteAddr, Host string
 	Fields           Fields
+	// TLS is nil without TLS, and where the transport does not tell.
+	TLS *tls.ConnectionState
 }
+
+// Connection returns TLS, for [Credentials].
+func (r *Request) Connection() *tls.ConnectionState { return r.TLS }
 
 // Addr implements [engine.Caller].
 func (r *Request) Addr(context.Context) (peer, resolved netip.Addr) {

@@ -21,12 +21,13 @@ type call struct {
 	caller          caller
 
 	// What the steps have taken.
-	admitted charge
-	reserved *charge // nil where step 1 took all the limits
-	claim    *idempotency.Claim
-	pending  *pendingKey // nil unless the method claims its key last
-	metering *metering   // nil unless the method has metered rules
-	locking  locking
+	admitted  charge
+	reserved  *charge // nil where step 1 took all the limits
+	claim     *idempotency.Claim
+	pending   *pendingKey // nil unless the method claims its key last
+	anonymous *anonymous  // nil unless the scope of the key names nobody
+	metering  *metering   // nil unless the method has metered rules
+	locking   locking
 	// handlerCtx is the call's context, wrapped by its claim and its locks.
 	handlerCtx context.Context
 

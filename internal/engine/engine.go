@@ -37,6 +37,8 @@ type Config struct {
 	Proxies  clientip.Proxies
 	// ClientIPHeader is in lower case. Empty means x-forwarded-for.
 	ClientIPHeader string
+	// Credentials reads a caller's, which takes knowledge of the transports.
+	Credentials func(context.Context, Caller) Credentials
 	// RefusalError makes the error of a refusal. It is the same on every
 	// transport, since the user's code reads it too.
 	RefusalError func(*Refusal) error

@@ -132,6 +132,7 @@ func serve(t *testing.T, stream, policy string) *engine.Method {
 	now := time.Now()
 	e, err := engine.New(&engine.Config{
 		Stores: engine.NewStores(), Proxies: clientip.Proxies{netip.MustParsePrefix("10.0.0.0/8")},
+		Credentials:  func(context.Context, engine.Caller) engine.Credentials { return engine.Credentials{} },
 		RefusalError: func(r *engine.Refusal) error { return &jobError{code: r.Code, message: r.Reason} },
 		Now:          func() time.Time { return now }, CloseTimeout: expect.Timeout, ReportQuotas: true,
 		Logger: slog.New(slog.DiscardHandler), Meters: noop.NewMeterProvider(),
