@@ -93,7 +93,8 @@ func WithUser(user func(ctx context.Context) string) Option {
 
 // WithVar provides vars.<name>. value runs at most once for a call or stream,
 // and only if an expression reads it. A gRPC status error from it is sent to the
-// caller as it is; any other refuses the call with RULE_EVALUATION_FAILED.
+// caller as it is; any other refuses the call with RULE_EVALUATION_FAILED and
+// UNAVAILABLE. A value that an expression cannot use gives INTERNAL.
 //
 // The exception is a metered call that outlasts its resets_at: [Spend] then runs
 // value again, at most once a second for each rule, until it has the next end.

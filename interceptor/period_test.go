@@ -95,7 +95,7 @@ func TestABadPeriodEndRefusesTheCall(t *testing.T) {
 	for end, want := range map[string]string{
 		"": "the value is empty", "soon": "the value is not a time in RFC 3339", "0001-01-01T00:00:00Z": "the time is unset",
 	} {
-		refused := r.call(&request{}, "end", end).refused(codes.InvalidArgument, interceptor.ReasonRuleEvaluationFailed, "q")
+		refused := r.call(&request{}, "end", end).refused(codes.Internal, interceptor.ReasonRuleEvaluationFailed, "q")
 		contains(t, refused.message(), "limit[0].resets_at: "+want)
 	}
 	expect.Equal(t, "runs", r.runs.Load(), 0)

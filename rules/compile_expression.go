@@ -87,6 +87,8 @@ func (c *ruleCompiler) expression(field, text string, as role) *expression {
 	if !c.checkVariables(e, checked) {
 		return nil
 	}
+	e.noteInputs(tree)
+	e.lastSent = isStream(c.env.method)
 	result := checked.OutputType()
 	if as.kinds != nil && !slices.Contains(as.kinds, result.Kind()) {
 		c.mistake(field, "%q must give %s, but gives %s", text, as.want, cel.FormatCELType(result))

@@ -52,9 +52,12 @@ func (m *Method) Unary(ctx context.Context, t Transport, request any, handler fu
 	if c.request == nil && m.enforced != nil && (m.Reads.Request || m.Idempotency != nil) {
 		return nil, c.notProtobuf()
 	}
-	r := c.run(m.admission, func(ctx context.Context) Reply { return handler(ctx, c.claim != nil) })
+	r := c.run(m.admission, func(ctx context.Context) Reply {
+		c.keepArrival(true)
+		return handler(ctx, c.claim != nil)
+	})
 	c.reject(&r, c.request)
-	c.report(r, c.quotas)
+	c.report(r, c.settledQuotas)
 	return r.Response, r.Err
 }
 
@@ -122,7 +125,7 @@ func (c *call) finish(r Reply) Reply {
 	if err := c.storeResult(r); err != nil {
 		return c.failed(err)
 	}
-	if known {
+	if known || r.interrupted { // a stream that was cut short may have sent more than it reserved
 		c.evaluateCosts(&c.admitted, &r)
 		c.evaluateCosts(c.reserved, &r)
 	}
