@@ -72,7 +72,8 @@ type Engine struct {
 	metered sync.Map           // its keys are the running calls that have metered rules
 }
 
-// New opens the stores. It waits for Redis only briefly, and only to check its partitions.
+// New opens the stores. It waits for Redis only briefly, to check its partitions, whether
+// it evicts, and how the rules made their keys before.
 func New(c *Config, set *rules.Set) (_ *Engine, err error) {
 	e := &Engine{config: c, methods: map[string]*Method{}}
 	telemetry, err := newTelemetry(c)
@@ -103,6 +104,9 @@ func New(c *Config, set *rules.Set) (_ *Engine, err error) {
 			e.Watcher = override.Watch(e.Overrides)
 			e.closers = append(e.closers, e.Watcher.Close)
 		}
+	}
+	if err := e.openSafeguards(); err != nil {
+		return nil, errors.Join(err, e.Backend.Close())
 	}
 	if err := e.startWatching(); err != nil {
 		return nil, errors.Join(fmt.Errorf("WithRedis: %w", err), e.Backend.Close())
