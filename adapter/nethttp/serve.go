@@ -39,7 +39,7 @@ type transport struct {
 
 func (rt *route) serve(w http.ResponseWriter, r *http.Request, next http.Handler) {
 	t := &transport{
-		Request: adapt.Request{RemoteAddr: r.RemoteAddr, Host: r.Host, Fields: adapt.Header(r.Header)},
+		Request: adapt.Request{RemoteAddr: r.RemoteAddr, Host: r.Host, Fields: adapt.Header(r.Header), TLS: r.TLS},
 		route:   rt, body: body{source: r.Body, limit: rt.maxBodySize},
 	}
 	if r.Body == nil {

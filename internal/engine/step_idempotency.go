@@ -96,6 +96,9 @@ func (c *call) idempotencyRequest(key, text string) (req idempotency.Request, er
 		return req, err
 	}
 	req = IdempotencyRequest(c.method.Plan, scope, key)
+	if rule.Anonymous(c, scope) {
+		c.anonymous = c.newAnonymous(req)
+	}
 	fingerprint, err := c.fingerprint()
 	req.PlainKey, req.Fingerprint, req.FingerprintVersion = text, []byte(fingerprint), c.fingerprintVersion()
 	return req, err
@@ -132,6 +135,11 @@ func (c *call) replay(earlier idempotency.Result, err error, waited time.Duratio
 	if err != nil {
 		c.incident(resultUnreadable, rule.Name, err)
 		return nil, c.refuse(c.refusal(reasonIdempotencyResultNotStored, rule, nil), waited)
+	}
+	if !c.anonymous.mayRead(&a) {
+		refusal := c.refusal(reasonIdempotencyOutcomeUnknown, rule, nil)
+		refusal.Message = "an earlier call with this idempotency key may have taken effect, but it came with other credentials"
+		return nil, c.refuse(refusal, waited)
 	}
 	r := &Reply{Header: a.Header, Trailer: a.Trailer, Replayed: true}
 	if a.Status != nil {
@@ -229,6 +237,9 @@ func (c *call) encode(r Reply) ([]byte, error) {
 		}
 	case c.response == nil && r.Response != nil:
 		return nil, errors.New("the response is not a protobuf message")
+	}
+	if c.anonymous != nil {
+		a.SetCredentials(c.anonymous.digest)
 	}
 	return a.Encode()
 }
