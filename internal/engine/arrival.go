@@ -15,7 +15,7 @@ func (c *call) keepArrival(sharesRequest bool) {
 		return
 	}
 	needsRequest := false
-	for _, ch := range [...]*charge{&c.admitted, c.reserved} {
+	for _, ch := range [...]*charge{&c.admitted, c.afterRead, c.reserved} {
 		if !ch.granted() {
 			continue
 		}

@@ -22,6 +22,7 @@ type call struct {
 
 	// What the steps have taken.
 	admitted  charge
+	afterRead *charge // the second part of step 1, for an Upload
 	reserved  *charge // nil where step 1 took all the limits
 	claim     *idempotency.Claim
 	pending   *pendingKey // nil unless the method claims its key last
@@ -41,6 +42,8 @@ type call struct {
 	hasResult bool
 	// noEffect says that the handler ran, but its key is to be freed.
 	noEffect bool
+	// uploadRead says that the transport has been asked for the request.
+	uploadRead bool
 	// peeking says that the rules are only evaluated, so that nothing is decided.
 	peeking bool
 }
@@ -79,6 +82,9 @@ func (c *call) run(admission []*RateLimit, handler func(context.Context) Reply) 
 		return c.failed(err)
 	}
 	if err := c.admit(admission); err != nil { // 1
+		return c.failed(err)
+	}
+	if err := c.readUpload(); err != nil { // the rest of 1, for a plain HTTP route
 		return c.failed(err)
 	}
 	if replay, err := c.claimKey(); err != nil { // 2, which may take the locks ahead
@@ -127,6 +133,7 @@ func (c *call) finish(r Reply) Reply {
 	}
 	if known || r.interrupted { // a stream that was cut short may have sent more than it reserved
 		c.evaluateCosts(&c.admitted, &r)
+		c.evaluateCosts(c.afterRead, &r)
 		c.evaluateCosts(c.reserved, &r)
 	}
 	if r.Refusal == nil {
@@ -144,6 +151,7 @@ func (c *call) release(started bool, refusal *Refusal) {
 		c.dropKey(started) // last, so that a duplicate that runs next finds the way clear
 		// Only now, so that a slow hook holds up no other call.
 		c.bill(&c.admitted)
+		c.bill(c.afterRead)
 		c.bill(c.reserved)
 		c.billMeters()
 	}()

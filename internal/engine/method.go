@@ -23,6 +23,8 @@ type Method struct {
 	// admission is taken at step 1, and outcome, which includes the quotas, at step 3.
 	// Without idempotency nothing lies between the two, so admission has both.
 	admission, outcome []*RateLimit
+	// upload is nil, except in an [UploadMethod], whose admission lacks the limits that need the request.
+	upload *uploadLimits
 	// eachMessage is taken for every message of a stream.
 	eachMessage []*RateLimit
 	// holds says that a call has something to release at step 6.
@@ -72,9 +74,7 @@ func newMethod(e *Engine, plan *rules.Plan) *Method {
 		}
 	}
 	for _, l := range m.admission {
-		l.provisional = slices.ContainsFunc(m.outcome, func(later *RateLimit) bool {
-			return !later.Shadow && (l.Ban > 0 || len(l.KeySource) == 0 || !slices.Equal(l.KeySource, later.KeySource))
-		})
+		l.provisional = l.mayBeRefundedBy(m.outcome)
 	}
 	if plan.Idempotency != nil {
 		m.enforced = cmp.Or(m.enforced, &plan.Idempotency.Rule)
@@ -90,6 +90,13 @@ func newMethod(e *Engine, plan *rules.Plan) *Method {
 		!slices.ContainsFunc(plan.Locks, func(l *rules.Lock) bool { return !inRedis(l.Store) })
 	m.endsAtOnce = m.inRedis && !m.metered && (plan.Idempotency != nil || len(plan.Locks) > 0)
 	return m
+}
+
+// mayBeRefundedBy reports whether later limits may refund a charge of l from which others could suffer meanwhile.
+func (l *RateLimit) mayBeRefundedBy(limits []*RateLimit) bool {
+	return slices.ContainsFunc(limits, func(later *RateLimit) bool {
+		return !later.Shadow && (l.Ban > 0 || len(l.KeySource) == 0 || !slices.Equal(l.KeySource, later.KeySource))
+	})
 }
 
 func (m *Method) waitsAfterKey() bool {

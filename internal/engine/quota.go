@@ -62,7 +62,7 @@ func callIn(ctx context.Context) (*call, *Stream) {
 type quotasKey struct{}
 
 func (c *call) quotas(buffer []Quota) []Quota {
-	return TightestFirst(c.reserved.appendQuotas(c.admitted.appendQuotas(buffer)))
+	return TightestFirst(c.reserved.appendQuotas(c.afterRead.appendQuotas(c.admitted.appendQuotas(buffer))))
 }
 
 // TightestFirst sorts quotas by what remains of them, and returns them.

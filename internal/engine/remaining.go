@@ -16,7 +16,10 @@ import (
 
 // settledQuotas returns the quotas to report, with as much of the cost as is known.
 func (c *call) settledQuotas(buffer []Quota) []Quota {
-	return TightestFirst(c.appendSettled(c.appendSettled(buffer, &c.admitted), c.reserved))
+	for _, ch := range [...]*charge{&c.admitted, c.afterRead, c.reserved} {
+		buffer = c.appendSettled(buffer, ch)
+	}
+	return TightestFirst(buffer)
 }
 
 func (c *call) appendSettled(quotas []Quota, ch *charge) []Quota {

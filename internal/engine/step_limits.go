@@ -34,7 +34,7 @@ func (c *call) admit(limits []*RateLimit) error {
 	m := c.method
 	closed := func() bool { return m.engine.calls.Closed() && m.enforced != nil }
 	if !closed() {
-		c.admitted.reservesQuotas = m.refusesAfterLimits()
+		c.admitted.reservesQuotas = m.refusesAfterLimits() || m.upload != nil
 		// Close may come while the call waits for Redis, and does not wait for it in turn.
 		if err := c.take(c.Context, &c.admitted, limits, c); err != nil || !closed() {
 			return err
@@ -44,7 +44,10 @@ func (c *call) admit(limits []*RateLimit) error {
 	return c.storeFailed(m.enforced, errClosed)
 }
 
-func (c *call) refundAdmission() { c.refund(&c.admitted) }
+func (c *call) refundAdmission() {
+	c.refund(&c.admitted)
+	c.refund(c.afterRead)
+}
 
 // refund gives back all of a charge but its meters.
 func (c *call) refund(ch *charge) {
@@ -63,19 +66,33 @@ func (c *call) reserve() error {
 		return nil
 	}
 	c.reserved = &charge{reservesQuotas: c.method.refusesAfterLimits()}
-	err := c.take(c.Context, c.reserved, c.method.outcome, c)
-	if r, ok := err.(*Refusal); ok && r.Reason != reasonRuleEvaluationFailed.name { //nolint:errorlint // take returns it bare
-		c.refundAdmission() // a call that one rate limit refuses is charged by none
-	}
+	err := c.takeOrRefund(c.reserved, c.method.outcome)
 	c.confirmAdmission()
 	return err
 }
 
+// takeOrRefund decides on limits that follow those which have admitted the call.
+func (c *call) takeOrRefund(ch *charge, limits []*RateLimit) error {
+	err := c.take(c.Context, ch, limits, c)
+	if r, ok := err.(*Refusal); ok && r.Reason != reasonRuleEvaluationFailed.name { //nolint:errorlint // take returns it bare
+		c.refundAdmission() // a call that one rate limit refuses is charged by none
+	}
+	return err
+}
+
+// mayRefund reports whether limits that could refund ch are yet to be decided on.
+func (c *call) mayRefund(ch *charge) bool {
+	m := c.method
+	return ch == &c.admitted && m.upload != nil && len(m.upload.afterRead) > 0 || (ch == &c.admitted || ch == c.afterRead) && len(m.outcome) > 0
+}
+
 // confirmAdmission ends the time in which step 3 could refund step 1.
 func (c *call) confirmAdmission() {
-	if c.admitted.granted() {
-		c.admitted.decision.Confirm(c.Context)
-		c.admitted.endPlainWatches()
+	for _, ch := range [...]*charge{&c.admitted, c.afterRead} {
+		if ch.granted() {
+			ch.decision.Confirm(c.Context)
+			ch.endPlainWatches()
+		}
 	}
 }
 

@@ -21,16 +21,18 @@ var (
 // settlement travels beside it.
 func (c *call) settleAndUnlock(started bool) {
 	c.locking.close()
-	if c.method.endsAtOnce && (c.admitted.reserves() || c.reserved.reserves()) {
+	if c.method.endsAtOnce && (c.admitted.reserves() || c.afterRead.reserves() || c.reserved.reserves()) {
 		var stored sync.WaitGroup
 		defer c.unlock()
 		defer stored.Wait()
 		stored.Go(c.storeAndFree) // settling may run the user's code, whose panic must reach the caller
 		c.settle(&c.admitted, started)
+		c.settle(c.afterRead, started)
 		c.settle(c.reserved, started)
 		return
 	}
 	c.settle(&c.admitted, started)
+	c.settle(c.afterRead, started)
 	c.settle(c.reserved, started)
 	c.storeAndFree()
 	c.unlock()

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"slices"
 
 	"google.golang.org/protobuf/proto"
 )
@@ -20,33 +21,137 @@ type Upload interface {
 	Fingerprint(ofMessage string) (string, error)
 }
 
-var uploadNotKept = incident{"upload_not_kept", "a request's body could not be kept"}
-
-// An UploadMethod runs calls that come as an [Upload].
+// An UploadMethod is a Method whose step 1 has two parts: the limits that need no
+// request decide before it is read, and so also count the calls for which that fails.
 type UploadMethod struct{ method *Method }
 
-// ForUploads returns m for calls that come as an [Upload].
-func (m *Method) ForUploads() *UploadMethod { return &UploadMethod{m} }
+// uploadLimits are those that an UploadMethod does not take before the request is read.
+type uploadLimits struct {
+	afterRead []*RateLimit
+	// onFailure are the limits of step 3 that can count a request which could not be read.
+	onFailure []*RateLimit
+}
+
+var uploadNotKept = incident{"upload_not_kept", "a request's body could not be kept"}
+
+// needsRequest also counts variables, whose functions are given the request.
+func (l *RateLimit) needsRequest() bool { return l.Reads.Request || l.Reads.Vars }
+
+// followsRead also holds for a prefetched quota, which could not be reserved during the read.
+func (l *RateLimit) followsRead() bool { return l.needsRequest() || l.Quota && l.Prefetch > 0 }
+
+// ForUploads sorts the limits of m for calls that come as an [Upload].
+func (m *Method) ForUploads() *UploadMethod {
+	split := *m
+	split.admission, split.upload = nil, &uploadLimits{}
+	for _, l := range m.admission {
+		if l.followsRead() {
+			split.upload.afterRead = append(split.upload.afterRead, l)
+		}
+	}
+	for _, l := range m.admission {
+		if !l.followsRead() {
+			early := *l
+			early.provisional = l.provisional || l.mayBeRefundedBy(split.upload.afterRead)
+			split.admission = append(split.admission, &early)
+			split.holds = split.holds || l.Quota // which is reserved until the request proves good
+		}
+	}
+	split.upload.onFailure = slices.DeleteFunc(slices.Clone(m.outcome), func(l *RateLimit) bool {
+		return l.needsRequest() || l.Quota || l.Metered
+	})
+	return &UploadMethod{&split}
+}
 
 // Run is [Method.Unary] for an Upload.
 func (u *UploadMethod) Run(ctx context.Context, t Upload, handler func(ctx context.Context, record bool) Reply) (any, error) {
-	request, err := t.ReadRequest()
-	if err != nil {
-		return nil, err
+	c := &call{Context: ctx, transport: t, method: u.method}
+	r := c.run(u.method.admission, func(ctx context.Context) Reply {
+		c.keepArrival(false) // the handler never sees the message
+		return handler(ctx, c.claim != nil)
+	})
+	if r.Refusal != nil && r.Refusal.onReject != "" && !c.uploadRead { // on_reject is promised the request
+		c.request, _ = t.ReadRequest()
 	}
-	return u.method.Unary(ctx, t, request, handler)
+	if r.Refusal != nil && c.request == nil {
+		r.Refusal.onReject = ""
+	}
+	c.reject(&r, c.request)
+	c.report(r, c.settledQuotas)
+	return r.Response, r.Err
+}
+
+// readUpload is the second part of step 1.
+func (c *call) readUpload() error {
+	limits := c.method.upload
+	if limits == nil {
+		return nil
+	}
+	c.uploadRead = true
+	request, err := c.transport.(Upload).ReadRequest()
+	if err != nil {
+		return c.countBadUpload(err)
+	}
+	c.request = request
+	if len(limits.afterRead) == 0 {
+		return nil
+	}
+	c.afterRead = &charge{reservesQuotas: len(c.method.Locks) > 0}
+	err = c.takeOrRefund(c.afterRead, limits.afterRead)
+	if err != nil || len(c.method.outcome) == 0 {
+		c.confirmAdmission()
+	}
+	return err
 }
 
 // readRest reads all of an Upload before its key is claimed.
 func (c *call) readRest() error {
-	upload, ok := c.transport.(Upload)
-	if !ok {
+	if c.method.upload == nil {
 		return nil
 	}
-	err := upload.ReadRest()
-	if _, _, coded := c.transport.Status(err); err == nil || coded {
-		return err
+	err := c.transport.(Upload).ReadRest()
+	if err == nil {
+		return nil
+	}
+	if _, _, coded := c.transport.Status(err); coded {
+		return c.countBadUpload(err)
 	}
 	c.incident(uploadNotKept, c.method.Idempotency.Name, err)
 	return c.storeFailed(&c.method.Idempotency.Rule, err)
+}
+
+// countBadUpload has count_if and final_cost judge a request that could not be read as they
+// would a handler's error, so that a wrong signature can count like a wrong password.
+func (c *call) countBadUpload(failure error) error {
+	var err error
+	if limits := c.method.upload.onFailure; len(limits) > 0 {
+		c.reserved = &charge{}
+		err = c.takeOrRefund(c.reserved, limits)
+	}
+	if c.confirmAdmission(); err != nil {
+		return err
+	}
+	c.code, c.message = c.statusOf(failure)
+	for _, ch := range []*charge{&c.admitted, c.reserved} {
+		c.evaluateCosts(ch, &Reply{Err: failure})
+		ch.waiveQuotas()
+	}
+	return failure
+}
+
+// waiveQuotas takes the quotas out of the final costs, since the handler has not run.
+func (ch *charge) waiveQuotas() {
+	if !ch.granted() {
+		return
+	}
+	costs := ch.costs
+	for i, check := range ch.checks {
+		if !check.Reserve {
+			continue
+		}
+		if ch.limits[i].Quota {
+			costs[0] = 0
+		}
+		costs = costs[1:]
+	}
 }

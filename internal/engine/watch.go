@@ -80,7 +80,7 @@ func (c *call) watchDecision(ch *charge, d *ratelimit.Decision) {
 			w.end(w.cost)
 		}
 	}
-	if d != nil && d.Allowed && (ch != &c.admitted || len(c.method.outcome) == 0) { // or else step 3 may refund it
+	if d != nil && d.Allowed && !c.mayRefund(ch) {
 		ch.endPlainWatches()
 	}
 }
