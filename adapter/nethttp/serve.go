@@ -56,9 +56,16 @@ func (rt *route) serve(w http.ResponseWriter, r *http.Request, next http.Handler
 		}
 		return
 	}
+	var reporting *quotaWriter
 	response, err := rt.rules.Run(t.request.Context(), t, func(ctx context.Context, record bool) engine.Reply {
 		if quotas := rt.target.Rules.ReportedQuotas(ctx); len(quotas) > 0 {
-			maps.Copy(w.Header(), adapt.Headers(engine.Reply{}, quotas))
+			reporting = newQuotaWriter(w, adapt.Headers(engine.Reply{}, quotas), func() http.Header {
+				if t.report != nil { // the call has settled
+					return t.report
+				}
+				return adapt.Headers(engine.Reply{}, rt.target.Rules.ReportedQuotas(ctx))
+			})
+			w = reporting
 		}
 		if record {
 			return t.runRecorded(ctx, w, next)
@@ -66,6 +73,9 @@ func (rt *route) serve(w http.ResponseWriter, r *http.Request, next http.Handler
 		return t.run(ctx, w, next)
 	})
 	t.respond(w, response, err)
+	if reporting != nil {
+		reporting.update() // where nothing was written
+	}
 }
 
 // handle runs the handler on a copy of the request, which takes the place of t.request.
