@@ -29,7 +29,11 @@ func (s *server) eachStream(scenario func(t *testing.T, d door, method string, r
 func TestStreamOpening(t *testing.T) {
 	s := start(t, limit(1, `count_if: "status.code == NOT_FOUND"`), interceptor.WithQuotaTrailers())
 	s.eachStream(func(t *testing.T, d door, method string, req *request) {
-		admitted := d.stream(t.Context(), method, req).is(t, "OK").says(t, req.GetId()).has(t, "ratelimit-remaining", "0")
+		remaining := "1" // trailers know that the stream did not count
+		if d.plain {
+			remaining = "0" // headers leave while its unit is reserved
+		}
+		admitted := d.stream(t.Context(), method, req).is(t, "OK").says(t, req.GetId()).has(t, "ratelimit-remaining", remaining)
 		d.stream(t.Context(), method, &request{Id: req.GetId(), N: int64(codes.NotFound)}).is(t, "NotFound")
 		refused := d.stream(t.Context(), method, req).is(t, rig.Limited).says(t, "").has(t, "retry-after", "60")
 		expect.Equal(t, "details", len(refused.status.Details()), 3)
