@@ -33,13 +33,11 @@ func spendAll(ctx context.Context) (units int) {
 func TestTheHintWhileOtherCallsHoldTheBudget(t *testing.T) {
 	eachStore(t, func(t *testing.T, opts func() []interceptor.Option) {
 		r := start(t, tokens(100, `wait: "0s"`), opts()...)
-		a, endA := r.hold(90)
+		a, _ := r.hold(90)
 		b, _ := r.hold(10)
 		expect.NoError(t, spend(a, 5))
 		expect.Equal(t, "a new call", r.call(&request{N: 10}).limited("tokens").retryAfter(), time.Second)
-		expect.Equal(t, "a Spend", hintOf(spend(b, 15)), time.Second)
-		endA()
-		expect.NoError(t, spend(b, 15))
+		expect.NoError(t, spend(b, 15)) // of what the other call has not spent
 		expect.Equal(t, "long, for what is spent", hintOf(spend(b, 81)) > 50*time.Minute, true)
 	})
 }
@@ -50,8 +48,6 @@ func TestTheHintForOldReservations(t *testing.T) {
 		rest       string
 		fresh, old time.Duration
 	}{
-		{`metered: true limit: {count: 100, ` + month + `}`, time.Second, time.Minute},
-		{`metered: true limit: {count: 100, per: "1d"}`, time.Second, time.Minute},
 		{`count_if: "true" limit: {count: 100, ` + month + `}`, time.Second, time.Minute},
 		{`count_if: "true" limit: {count: 100, per: "1d"}`, day, day - time.Hour},
 	} {

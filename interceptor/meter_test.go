@@ -300,21 +300,27 @@ func TestCallsThatHoldTheBudgetDoNotWaitForEachOther(t *testing.T) {
 	expect.Equal(t, "used", r.used("tokens"), 100)
 }
 
-func TestASpendWaitsForRoomThatAnotherCallHolds(t *testing.T) {
-	r := start(t, tokens(100, `wait: "1m"`))
-	a, endA := r.hold(1)
-	b, _ := r.hold(1)
-	_, endHoarder := r.hold(98)
-	failures := make(chan error)
-	for _, ctx := range []context.Context{a, b} {
-		go func() { failures <- spend(ctx, 30) }()
-	}
-	expect.Eventually(t, func() bool { return r.used("tokens") == 98 })
+func TestASpendTakesRoomThatAnotherCallHolds(t *testing.T) {
+	r := start(t, tokens(100, `wait: "0s"`))
+	a, endA := r.hold(2)
+	hoarder, endHoarder := r.hold(98)
+	expect.NoError(t, errors.Join(spend(a, 30), spend(hoarder, 70)))
+	expect.Equal(t, "once all is spent", reasonOf(spend(hoarder, 1)), interceptor.ReasonRateLimited)
 	endA()
-	contains(t, fmt.Sprint(<-failures), "the handler has returned")
 	endHoarder()
-	expect.NoError(t, <-failures)
-	expect.Equal(t, "used", r.used("tokens"), 30)
+	expect.Equal(t, "used", r.used("tokens"), 100)
+}
+
+func TestAWaitingSpendEndsWithItsHandler(t *testing.T) {
+	r := start(t, tokens(100, `wait: "2h"`))
+	ctx, end := r.hold(100)
+	expect.NoError(t, spend(ctx, 100))
+	failure := make(chan error)
+	go func() { failure <- spend(ctx, 30) }()
+	expect.Eventually(t, func() bool { return r.used("tokens") == 30 }) // it has a place in the next window
+	end()
+	contains(t, fmt.Sprint(<-failure), "the handler has returned")
+	expect.Equal(t, "used in the next window", r.used("tokens"), 0)
 }
 
 func TestGoroutinesThatOutliveTheHandler(t *testing.T) {
@@ -423,20 +429,18 @@ func TestAMeteredCallThatALockRefusesIsFree(t *testing.T) {
 	expect.Equal(t, "used", r.used("tokens"), 10)
 }
 
-func TestUnitsBelongToThePeriodOfTheirReservation(t *testing.T) {
+func TestUnitsBelongToThePeriodInWhichTheyAreSpent(t *testing.T) {
 	var events usageLog
 	r := start(t, limit("tokens", `metered: true cost: "request.n" limit: {count: 100, calendar: CALENDAR_HOUR}`), events.option())
 	ctx, end := r.hold(20)
 	expect.NoError(t, spend(ctx, 15))
 	r.advance(time.Hour)
 	expect.NoError(t, spend(ctx, 2))
-	expect.Equal(t, "events so far", events.take(), nil)
-	expect.NoError(t, spend(ctx, 4))
-	expect.Equal(t, "the first period", events.take(), []string{"tokens [] 17"})
+	expect.Equal(t, "the first period", events.take(), []string{"tokens [] 15"})
 	expect.NoError(t, spend(ctx, 90))
 	end()
-	expect.Equal(t, "the second", events.take(), []string{"tokens [] 94"})
-	expect.Equal(t, "used", r.used("tokens"), 94)
+	expect.Equal(t, "the second", events.take(), []string{"tokens [] 92"})
+	expect.Equal(t, "used", r.used("tokens"), 92)
 	expect.Equal(t, "between their ends", events.all[1].PeriodEnd.Sub(events.all[0].PeriodEnd), time.Hour)
 }
 

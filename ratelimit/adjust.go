@@ -19,8 +19,8 @@ const (
 	// Charge counts units as used now, whether or not there is room.
 	Charge
 	// Refund takes units off what is used now, down to what running calls have
-	// reserved, however long ago. So it cannot return a reservation that was lost in a
-	// crash, but a Grant makes up for one. Units that a grant paid for go back to it.
+	// reserved, however long ago. So it cannot return the reservation of a Reserve
+	// check whose process crashed, but a Grant makes up for one. Units that a grant paid for go back to it.
 	Refund
 )
 
@@ -96,12 +96,14 @@ func (l *Limiter) Adjust(ctx context.Context, rule *Rule, key string, a Adjustme
 // never read it, and its counter holds a hash of the change.
 func newAdjustment(kind kind, op operation, key, id string) *Transaction {
 	sum := keyhash.Sum(fmt.Sprint(kind, op.final))
-	return &Transaction{kind: kind, ops: []operation{op, {
+	return &Transaction{kind: kind, ops: []operation{op, {request: request{
 		rule:      &Rule{Name: op.rule.Name, Limits: []Limit{{Count: maxUnits, Per: adjustmentLife}}},
 		id:        keyhash.Sum(op.rule.Scope, op.rule.Name, key, id),
+		limiter:   op.limiter,
+		beside:    &op.id,
 		valueHash: op.valueHash,
 		final:     int64(binary.BigEndian.Uint64(sum[:])%maxUnits) + 1,
-	}}}
+	}}}}
 }
 
 // transactionKind validates the adjustment.

@@ -2,6 +2,9 @@ package ratelimit
 
 import (
 	"context"
+	"errors"
+	"fmt"
+	"runtime/debug"
 	"slices"
 	"sync"
 )
@@ -11,38 +14,62 @@ import (
 // so failed operations come back as copies.
 func applyByStore(ctx context.Context, tx *Transaction) []operation {
 	store := tx.ops[0].store
-	if slices.ContainsFunc(tx.ops[1:], func(op operation) bool { return op.store != store }) {
-		applySplit(ctx, tx, func(op *operation) Store { return op.store }, applyByStore)
-		return tx.ops
-	}
-	return tx.outcome(store.Apply(ctx, tx))
-}
-
-// outcome returns the operations after Apply has returned err. After a failure it
-// returns copies with err set, and reads only fields that no store writes.
-func (tx *Transaction) outcome(err error) []operation {
-	if err == nil {
-		return tx.ops
-	}
-	ops := make([]operation, len(tx.ops))
-	for i := range tx.ops {
-		ops[i] = tx.ops[i].withoutOutcome()
-		ops[i].err = err
-		if tx.kind == settling {
-			ops[i].startAt = tx.ops[i].startAt
+	for i := 1; i < len(tx.ops); i++ {
+		if tx.ops[i].store != store {
+			applySplit(ctx, tx, func(op *operation) Store { return op.store }, applyByStore)
+			return tx.ops
 		}
 	}
-	return ops
+	return tx.applyTo(ctx, store)
 }
 
-// withoutOutcome returns a copy that has only the fields of the request.
-func (op *operation) withoutOutcome() operation {
-	return operation{
-		rule: op.rule, id: op.id, valueHash: op.valueHash, store: op.store, seen: op.seen, index: op.index,
-		cost: op.cost, final: op.final, waitBudget: op.waitBudget, keyed: op.keyed, mixedKeys: op.mixedKeys, metered: op.metered,
-		reserve: op.reserve && !op.provisional || op.callerConfirms, provisional: op.callerConfirms, callerConfirms: op.callerConfirms,
-		degraded: op.degraded, usage: make([]Usage, len(op.usage)),
+// A storePanic carries a store's panic from whichever goroutine met it. A call panics with
+// it once it has given back its other charges. Work in the background takes it for a failure.
+type storePanic struct { //nolint:errname // it is a panic first
+	cause string
+	stack []byte
+}
+
+func (p *storePanic) Error() string {
+	return "ratelimit: the store panicked: " + p.cause + "\n\n" + string(p.stack)
+}
+
+func raisePanic(err error) {
+	if p, ok := errors.AsType[*storePanic](err); ok {
+		panic(p)
 	}
+}
+
+// applyTo returns the operations after store has applied them. After a failure it
+// returns copies with err set, and reads only fields that no store writes.
+func (tx *Transaction) applyTo(ctx context.Context, store Store) (ops []operation) {
+	var err error
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = &storePanic{fmt.Sprint(cause), debug.Stack()}
+		}
+		if err == nil {
+			return
+		}
+		ops = make([]operation, len(tx.ops))
+		for i := range ops {
+			op := &tx.ops[i]
+			if ops[i] = op.withoutOutcome(); tx.kind == settling {
+				ops[i].request, ops[i].startAt, ops[i].periodEnd = op.request, op.startAt, op.periodEnd
+			}
+			ops[i].hold, ops[i].err = op.hold, err
+		}
+	}()
+	err = store.Apply(ctx, tx)
+	return tx.ops
+}
+
+// withoutOutcome returns a copy that has only the request, as the call made it.
+func (op *operation) withoutOutcome() operation {
+	again := operation{request: op.request}
+	again.reserve, again.provisional = op.reserve && !op.provisional || op.callerConfirms, op.callerConfirms
+	again.usage = make([]Usage, len(op.rule.Limits))
+	return again
 }
 
 // applySplit splits a transaction that spans several stores or slots, and applies the
@@ -93,7 +120,7 @@ const unreserve = -1
 // another caller. Such a charge is therefore provisional: it is made as a reservation,
 // so that calls which would fit without it wait for the outcome.
 func (op *operation) mustBeProvisional() bool {
-	return !op.reserve && !op.rule.Shadow && (op.mixedKeys || op.rule.Ban > 0)
+	return !op.reserve && op.most == 0 && !op.rule.Shadow && (op.mixedKeys || op.rule.Ban > 0)
 }
 
 // confirm makes the provisional charges ordinary ones.

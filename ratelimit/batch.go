@@ -1,273 +1,258 @@
 package ratelimit
 
 import (
-	"cmp"
 	"encoding/binary"
-	"math"
 	"math/bits"
 	"slices"
-	"strconv"
 	"sync"
-
-	"github.com/protoguard/protoguard/internal/redislink"
+	"time"
 )
 
-// batchRecords lists the records that encodeBatch sends, by the names that the Lua uses
-// for their fields. Each also gets a constant for its length, such as RULE_SIZE.
-var batchRecords = map[string]string{
-	// A group is a run of keys that share the fields of a batchKey. A FAST record follows
-	// for each limit, unless they need the general path.
-	"GROUP": "GROUP_FIRST GROUP_LAST GROUP_RULE GROUP_WANTED GROUP_OPERATIONS GROUP_SIMPLE GROUP_ALGORITHM GROUP_ONLY_REFUSES",
-	// The period code is empty if the rule's values cannot be packed. The template is a
-	// counter in the array form up to its mark, with %d for its use and a bucket's credit.
-	"FAST": "FAST_PER FAST_RATE FAST_CAPACITY FAST_CODE FAST_TEMPLATE",
-	// A ban of -1, for a shadow rule, is honoured but never begun. The limits follow in the same array.
-	"RULE": "RULE_ALGORITHM RULE_WAIT RULE_BAN RULE_LONGEST RULE_AROUND",
-	// LIMIT_ENDS is a billing period's end, or an array of the times at which a calendar's periods begin.
-	"LIMIT": "LIMIT_PER LIMIT_RATE LIMIT_CAPACITY LIMIT_EXEMPT LIMIT_PERIOD LIMIT_ENDS",
-	"OP":    "OP_RULE OP_COST OP_RESERVE OP_SHADOW OP_WAIT_BUDGET OP_FINAL OP_PERIOD_END",
+// The script gets a batch's distinct keys, and one argument with its operations. Each
+// operation is these records, in the encoding of format.go:
+//
+//	OPERATION   its length, action and flags; its key; how many equal calls it stands
+//	            for; the rule's number of limits; the cost
+//	SETTLEMENT  when settling: the charge's time; its units, and those that go back; the
+//	            reserved units; the units to add; the end of the charge's period
+//	REPORT      for a meter: the owner; its three totals; the most to take; the basis's end
+//	LIMIT       for each limit: its kind, role, length and capacity; then a bucket's rate,
+//	            or the times between which a period may begin, and end at the latter
+//
+// A rewrite has the number of its keys in place of the key, and the index of an argument
+// in place of the calls. From there on, each key has the value read and the value to write.
+//
+//	REWRITING      a token; for how long to latch the keys if they have changed
+//	REWRITTEN_KEY  for each key: its index, and until when to keep it
+
+const (
+	actionTake = iota + 1
+	actionReserve
+	actionSettle
+	actionTopUp
+	actionReport
+	actionClose
+	actionRead // for Go to decide
+	actionRewrite
+
+	// A call's operations stand or fall together, except those of shadow rules.
+	lastFlag, shadowFlag = 1, 2
+
+	roleExempt, roleCounts, roleTakesGrants = 0, 1, 2
+
+	// firstKey is the index in KEYS of a batch's first key, behind the receipt.
+	firstKey = 2
+	// firstValue is the index in ARGV of the first argument behind the operations.
+	firstValue = 3
+	// timesOffset is where an OPERATION has its number of calls.
+	timesOffset = 6
+)
+
+// A slot is where a transaction stands in its batch.
+type slot struct {
+	first int32 // the index of its first operation
+	rank  int32 // how many equal calls come before it in that operation
 }
-
-// Groups are binary, which Lua's struct.unpack reads in a fraction of the time that JSON
-// takes. In its formats, d is a big-endian double and s a string that ends in a zero byte.
-const groupFormat, fastFormat = ">dddddddd", "dddss"
-
-// firstKey is the index in KEYS of a batch's first key, behind the receipt.
-const firstKey = 2
 
 // A batch is scratch space for one encoding.
 type batch struct {
-	indexes    []int32 // a hash table of the keys, with one more than each one's index
-	keys       []batchKey
-	rules      []*operation // the first with each rule
-	text       []byte
-	params     map[opParams]int
-	paramsText []byte
+	indexes   []int32 // a hash table of the keys, with one more than each one's index
+	keys      []batchKey
+	ops, text []byte
+	ends      []int
+	periods   []periodSpan
 }
 
 type batchKey struct {
-	first      *operation
-	beside     *operation // for an adjustment's ID, the key whose slot it must share
-	rule       int        // the rule of all its operations, or -1 if they need the general path
-	wanted     int64      // the sum of their costs
-	operations int64
-	simple     bool // each is a whole call of cost 1 that cannot queue, so only their number matters
+	request *request
+	// The latest call on the key, if an equal one can join its operation, and where that begins.
+	latest *Transaction
+	offset int
 }
 
-// opParams is an OP record. Many operations have the same one, so a batch sends each only once.
-type opParams [7]int64
-
-var batches = sync.Pool{New: func() any { return &batch{params: map[opParams]int{}} }}
-
-// ruleIndex numbers the rules that decide differently.
-func (b *batch) ruleIndex(op *operation) int {
-	for i, first := range b.rules {
-		if op.around == first.around && op.rule.decidesLike(first.rule) {
-			return i
-		}
-	}
-	b.rules = append(b.rules, op)
-	return len(b.rules) - 1
+// A periodSpan remembers a calendar's period, which takes long to work out.
+type periodSpan struct {
+	calendar   Calendar
+	location   *time.Location
+	start, end int64
 }
 
-// encodeBatch appends the keys, their groups, and a JSON array of the rules, the
-// transactions and their params. Indexes in both count from 1, as in Lua.
-func encodeBatch(txs []*Transaction, prefix func(name string) string, p *redislink.Partitioning, keys []string, args []any) ([]string, []any) {
+var batches = sync.Pool{New: func() any { return new(batch) }}
+
+// encodeBatch appends the script's keys and arguments. now is our estimate of Redis's clock.
+// If that is in another period, the script leaves the operation to Go.
+func encodeBatch(txs []*Transaction, now int64, appendName func([]byte, *request) []byte, keys []string, args []any) ([]string, []any) {
 	b := batches.Get().(*batch)
 	defer batches.Put(b)
-	b.gather(txs)
-	b.sortKeys(txs)
-	keys = b.appendKeys(keys, prefix, p)
-
-	out := b.appendGroups(b.text[:0])
-	groups := len(out)
-	out = append(out, "[["...)
-	for _, op := range b.rules {
-		out = appendRule(out, op.rule, op.around)
-	}
-	b.text = append(b.appendTransactions(closeArray(out), txs), ']')
-	all := string(b.text)
-	texts := &[...]string{all[:groups], all[groups:]} // go-redis writes a *string like a string, and a pointer needs no box
-	return keys, append(args, &texts[0], &texts[1])
-}
-
-// appendGroups appends each group behind a byte with its number of FAST records.
-func (b *batch) appendGroups(out []byte) []byte {
-	first, operations := 0, int64(0)
-	for i := range b.keys {
-		k := &b.keys[i]
-		if operations += k.operations; i+1 < len(b.keys) && compareUse(*k, b.keys[i+1]) == 0 {
-			continue
-		}
-		rule := k.first.rule
-		limits := rule.Limits[:len(rule.Limits)*int(bit(k.rule >= 0))]
-		out = appendDoubles(append(out, byte(len(limits))), int64(first+firstKey), int64(i+firstKey), int64(k.rule+1), k.wanted, operations,
-			bit(k.simple), int64(rule.Algorithm), bit(rule.Wait <= 0 && (rule.Ban == 0 || rule.Shadow)))
-		packable := rule.Algorithm == FixedWindow && !slices.ContainsFunc(limits, func(l Limit) bool { return periodCode(l.Per) == 0 })
-		for j := range limits {
-			out = appendFastLimit(out, rule.Algorithm, &limits[j], packable)
-		}
-		first, operations = i+1, 0
-	}
-	return out
-}
-
-func appendFastLimit(out []byte, algorithm Algorithm, l *Limit, packable bool) []byte {
-	rate, credit := int64(0), "0,"
-	if algorithm.isBucket() {
-		rate, credit = l.refill(), "%d,"
-	}
-	if out = appendDoubles(out, l.length(), rate, l.capacity()); packable {
-		out = strconv.AppendInt(out, periodCode(l.Per), 10)
-	}
-	out = appendInts(append(out, 0, ','), int64(algorithm), l.Per.Milliseconds())
-	return append(append(appendInts(append(out, "%d,"...), rate), credit...), 0)
-}
-
-func appendDoubles(out []byte, numbers ...int64) []byte {
-	for _, n := range numbers {
-		out = binary.BigEndian.AppendUint64(out, math.Float64bits(float64(n)))
-	}
-	return out
-}
-
-// gather numbers the distinct keys, and finds those that the fast path may serve.
-func (b *batch) gather(txs []*Transaction) {
 	operations := 0
 	for _, tx := range txs {
 		operations += len(tx.ops)
 	}
 	b.indexes = append(b.indexes[:0], make([]int32, 2<<bits.Len(uint(operations)))...)
-	b.keys, b.rules = b.keys[:0], b.rules[:0]
+	b.keys, b.ops = b.keys[:0], b.ops[:0]
+	defer clear(b.keys[:cap(b.keys)])
+
+	args = append(args, nil)
+	first, next := len(args)-1, int32(0)
 	for _, tx := range txs {
 		for i := range tx.ops {
-			op := &tx.ops[i]
-			rule := b.ruleIndex(op)
-			index := b.indexOf(op)
-			known := *index > 0
-			if !known {
-				b.keys = append(b.keys, batchKey{first: op, rule: rule, simple: true})
-				*index = int32(len(b.keys))
-			}
-			op.key = int(*index - 1)
-			k := &b.keys[op.key]
-			if tx.kind.adjusts() && i == 1 {
-				k.beside = &tx.ops[0]
-			}
-			k.wanted, k.operations = k.wanted+op.cost, k.operations+1
-			k.simple = k.simple && len(tx.ops) == 1 && op.cost == 1 && op.rule.Wait <= 0
-			// A leaky bucket never has room for two calls at once.
-			if tx.kind != taking || op.reserve || k.rule != rule || op.rule.exempt() > 0 || known && op.rule.Algorithm == LeakyBucket ||
-				op.rule.hasPeriod() || op.needsGrant() {
-				k.rule, k.wanted, k.simple = -1, 0, false
-			}
+			tx.ops[i].key = b.indexOf(&tx.ops[i].request)
 		}
-	}
-}
-
-// indexOf returns the place of the operation's key in b.indexes. An ID is a hash already,
-// and a map would take longer to clear than a small batch to encode.
-func (b *batch) indexOf(op *operation) *int32 {
-	for at := shortID(op.id); ; at++ {
-		if index := &b.indexes[at&uint64(len(b.indexes)-1)]; *index == 0 || b.keys[*index-1].first.id == op.id {
-			return index
-		}
-	}
-}
-
-func compareUse(a, b batchKey) int {
-	return cmp.Or(a.rule-b.rule, cmp.Compare(a.wanted, b.wanted), int(bit(a.simple)-bit(b.simple)))
-}
-
-// sortKeys puts keys that are used alike together, so that they make few groups.
-func (b *batch) sortKeys(txs []*Transaction) {
-	if slices.IsSortedFunc(b.keys, compareUse) {
-		return
-	}
-	slices.SortFunc(b.keys, compareUse)
-	moved := make([]int, len(b.keys))
-	for i, k := range b.keys {
-		moved[k.first.key] = i
-	}
-	for _, tx := range txs {
-		for i := range tx.ops {
-			tx.ops[i].key = moved[tx.ops[i].key]
-		}
-	}
-}
-
-// appendKeys appends the Redis keys, as parts of one string to save allocations.
-func (b *batch) appendKeys(keys []string, prefix func(name string) string, partitioning *redislink.Partitioning) []string {
-	prefixes, ends := map[string]string{}, make([]int, 0, 256)
-	b.text = b.text[:0]
-	for _, k := range b.keys {
-		name := k.first.rule.Name
-		p, known := prefixes[name]
-		if !known {
-			p = prefix(name)
-			prefixes[name] = p
-		}
-		b.text = k.first.id.Append(append(b.text, p...))
-		if tag := partitioning.Tag(k.first.valueHash); tag != "" {
-			b.text = append(b.text, tag...)
-		} else if k.beside != nil { // a hash tag
-			b.text = append(k.beside.id.Append(append(append(b.text, '{'), p...)), '}')
-		}
-		ends = append(ends, len(b.text))
-	}
-	all, start := string(b.text), 0
-	for _, end := range ends {
-		keys, start = append(keys, all[start:end]), end
-	}
-	return keys
-}
-
-func appendRule(out []byte, rule *Rule, around int64) []byte {
-	ban := rule.Ban.Microseconds()
-	if rule.Shadow && ban > 0 {
-		ban = -1
-	}
-	wait := max(rule.Wait.Microseconds(), 0)
-	out = appendInts(append(out, '['), int64(rule.Algorithm), wait, ban, int64(rule.longest()+1), around)
-	for i := range rule.Limits {
-		l := &rule.Limits[i]
-		if out = appendInts(out, l.length(), l.refill(), l.capacity(), bit(l.Exempt), int64(l.period())); l.Calendar == 0 {
-			out = appendInts(out, l.resetsAt())
-		} else {
-			out = append(l.appendBounds(out, around-clockTolerance, around+clockTolerance+wait), ',')
-		}
-	}
-	return append(closeArray(out), ',')
-}
-
-// appendTransactions appends those that are not simple, and then their params.
-// Each is a run of numbers: its kind, its number of operations, and for each of those
-// the key, the params and, if it settles, the startAt.
-func (b *batch) appendTransactions(out []byte, txs []*Transaction) []byte {
-	clear(b.params)
-	b.paramsText = b.paramsText[:0]
-	out = append(out, ",["...)
-	for _, tx := range txs {
-		if b.keys[tx.ops[0].key].simple || tx.kind == inspecting {
+		if b.join(tx) {
 			continue
 		}
-		out = appendInts(out, int64(tx.kind), int64(len(tx.ops)))
-		for i := range tx.ops {
-			op := &tx.ops[i]
-			if out = appendInts(out, int64(op.key+firstKey), int64(b.paramsIndex(tx.kind, op)+1)); tx.kind == settling {
-				out = appendInts(out, op.startAt)
-			}
+		if tx.slot = (slot{first: next}); tx.kind == rewriting {
+			args, next = b.appendRewrite(tx, args, first), next+1
+			continue
 		}
+		for i := range tx.ops {
+			b.appendOperation(tx, i, now)
+		}
+		next += int32(len(tx.ops))
 	}
-	return closeArray(append(append(closeArray(out), ",["...), b.paramsText...))
+
+	// All the strings are parts of one, to save allocations.
+	b.text, b.ends = append(b.text[:0], b.ops...), b.ends[:0]
+	for _, k := range b.keys {
+		b.text = appendName(b.text, k.request)
+		b.ends = append(b.ends, len(b.text))
+	}
+	all, start := string(b.text), len(b.ops)
+	args[first] = new(all[:start]) // go-redis writes a *string like a string
+	for _, end := range b.ends {
+		keys, start = append(keys, all[start:end]), end
+	}
+	return keys, args
 }
 
-func (b *batch) paramsIndex(kind kind, op *operation) int {
-	a := opParams{int64(b.ruleIndex(op) + 1), op.cost, bit(op.reserve), bit(op.rule.Shadow), op.waitBudget, op.final, op.periodEnd * bit(kind == settling)}
-	i, known := b.params[a]
-	if !known {
-		i, b.params[a] = len(b.params), len(b.params)
-		b.paramsText = append(closeArray(appendInts(append(b.paramsText, '['), a[:]...)), ',')
+// indexOf numbers the distinct keys. An ID is a hash already, and a map would take
+// longer to clear than a small batch to encode.
+func (b *batch) indexOf(r *request) int32 {
+	for at := shortID(r.id); ; at++ {
+		index := &b.indexes[at&uint64(len(b.indexes)-1)]
+		if *index == 0 {
+			b.keys = append(b.keys, batchKey{request: r})
+			*index = int32(len(b.keys))
+		}
+		if b.keys[*index-1].request.id == r.id {
+			return *index - 1
+		}
 	}
-	return i
+}
+
+// join adds a call to the operation of an equal one before it, so that a hot key costs Redis one.
+func (b *batch) join(tx *Transaction) bool {
+	op := &tx.ops[0]
+	k := &b.keys[op.key]
+	joinable := tx.kind == taking && len(tx.ops) == 1 && op.hold == nil && op.cost > 0 && op.cost <= maxUnits/batchCalls
+	if joinable && k.latest != nil && k.latest.slot.rank+1 < batchCalls {
+		if other := &k.latest.ops[0]; other.cost == op.cost && other.reserve == op.reserve && other.rule.decidesLike(op.rule) {
+			tx.slot, k.latest = slot{k.latest.slot.first, k.latest.slot.rank + 1}, tx
+			binary.LittleEndian.PutUint16(b.ops[k.offset+timesOffset:], uint16(tx.slot.rank+1))
+			return true
+		}
+	}
+	for i := range tx.ops {
+		b.keys[tx.ops[i].key].latest = nil
+	}
+	if joinable {
+		k.latest, k.offset = tx, len(b.ops)
+	}
+	return false
+}
+
+// batchCalls is the most calls that one operation stands for.
+const batchCalls = 256
+
+func (op *operation) action(kind kind) byte {
+	switch {
+	case kind == taking && op.hold != nil:
+		return actionTopUp
+	case kind == taking && op.reserve:
+		return actionReserve
+	case kind == taking:
+		return actionTake
+	case kind != settling:
+		return actionRead
+	case op.hold != nil && op.hold.closes:
+		return actionClose
+	case op.hold != nil:
+		return actionReport
+	case op.startAt <= 0: // a fallback's debt
+		return actionRead
+	default:
+		return actionSettle
+	}
+}
+
+func (b *batch) appendOperation(tx *Transaction, i int, now int64) {
+	op, start := &tx.ops[i], len(b.ops)
+	action, flags := op.action(tx.kind), lastFlag*bit(i == len(tx.ops)-1)+shadowFlag*bit(op.rule.Shadow && tx.kind == taking)
+	out := appendCount(appendCount(append(b.ops, 0, 0, action, byte(flags)), int(op.key)+firstKey), 1)
+	out = appendNumbers(append(out, byte(len(op.rule.Limits))), op.cost*bit(tx.kind == taking))
+	switch h := op.hold; {
+	case action == actionSettle:
+		taken, final, validUntil := op.cost, op.final, op.periodEnd
+		if final == unreserve {
+			taken, final = 0, 0
+		}
+		if validUntil == 0 {
+			validUntil = never
+		}
+		out = appendNumbers(out, op.startAt, taken, max(taken-final, 0), op.cost*bit(op.reserve), max(final-taken, 0), validUntil)
+	case h != nil:
+		out = appendNumbers(out, h.owner, h.taken, h.released, h.spent, op.most, h.basis.firstEnd)
+	}
+	for j := range op.rule.Limits {
+		out = b.appendLimit(out, op.rule, j, now)
+	}
+	binary.LittleEndian.PutUint16(out[start:], uint16(len(out)-start))
+	b.ops = out
+}
+
+func (b *batch) appendLimit(out []byte, rule *Rule, i int, now int64) []byte {
+	l, role := &rule.Limits[i], byte(roleCounts)
+	if l.Exempt {
+		role = roleExempt
+	} else if rule.takesGrants(i) {
+		role = roleTakesGrants
+	}
+	algorithm := rule.algorithmOf(l)
+	var from, to int64
+	switch {
+	case algorithm.isBucket():
+		from = l.refill()
+	case l.Calendar != 0:
+		from, to = b.periodAt(l, now)
+	case l.Per == 0:
+		to = l.resetsAt()
+		from = max(to-maxSpan.Microseconds()+millisecond, 0)
+	}
+	return appendNumbers(append(out, counterKind(algorithm, l.period()), role), l.length(), l.capacity(), from, to)
+}
+
+func (b *batch) periodAt(l *Limit, now int64) (start, end int64) {
+	const remembered = 64
+	for _, p := range b.periods {
+		if p.calendar == l.Calendar && p.location == l.Location && p.start <= now && now < p.end {
+			return p.start, p.end
+		}
+	}
+	p := periodSpan{l.Calendar, l.Location, l.periodStart(now), l.periodEnd(now)}
+	b.periods = slices.Insert(b.periods[:min(len(b.periods), remembered-1)], 0, p)
+	return p.start, p.end
+}
+
+// appendRewrite returns args with the rewrite's values. args[first] is to hold the operations.
+func (b *batch) appendRewrite(tx *Transaction, args []any, first int) []any {
+	w, start := tx.rewrite, len(b.ops)
+	out := appendCount(appendCount(append(b.ops, 0, 0, actionRewrite, lastFlag), len(tx.ops)), firstValue+len(args)-first-1)
+	out = appendNumbers(append(out, 0), 0, w.token, w.latchFor)
+	for i, k := range w.keys {
+		out = appendNumbers(appendCount(out, int(tx.ops[i].key)+firstKey), k.expires)
+		args = append(args, k.read, k.next)
+	}
+	binary.LittleEndian.PutUint16(out[start:], uint16(len(out)-start))
+	b.ops = out
+	return args
 }

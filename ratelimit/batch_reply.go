@@ -1,101 +1,308 @@
 package ratelimit
 
 import (
-	"cmp"
 	"errors"
-	"fmt"
 	"slices"
-	"strconv"
 	"strings"
 	"sync"
 
 	"github.com/protoguard/protoguard/internal/redislink"
 )
 
-// Redis decides a batch, and replies with the time and the values that it began
-// with. This file replays the batch on those values to work out retry hints and
-// usage, which keeps that work off Redis's one thread. The number of charges in
-// the reply checks that both sides decided alike.
-
-// damaged stands in the reply for a value that is not a counter.
-const damaged = "?"
+// The script replies with these records:
+//
+//	REPLY      Redis's time; the number of exceptions
+//	EXCEPTION  for each operation that did not go as asked: its index; 1 if it was applied;
+//	           the units that it took
+//
+// Then comes each key's value as the batch has left it, either bare or behind SIZED: a
+// zero byte and the length.
+//
+// What the script has applied stands, and Go only describes it. Any other transaction Go
+// decides on those values. A refusal mostly changes nothing; the rest needs a rewrite.
 
 var (
-	errDiverged = errors.New("ratelimit: Redis and this process decided a batch differently")
-	errMoved    = errors.New("ratelimit: the key has moved to another partition")
+	errMalformed = errors.New("ratelimit: malformed reply from Redis")
+	errMoved     = errors.New("ratelimit: the key has moved to another partition")
+	errLatched   = errors.New("ratelimit: another call is rewriting the key")
 )
 
-// A replay is scratch space for the states of a batch's keys.
-type replay struct {
-	states []state
-	errs   []error      // why each key cannot be used, if it cannot
-	last   []*operation // the last operation on each key
+// A reply is scratch space for one decoding.
+type reply struct {
+	now        int64
+	exceptions []exception // by the index of the operation
+	keys       []replyKey
 }
 
-var replays = sync.Pool{New: func() any { return new(replay) }}
+type exception struct {
+	found, applied bool
+	units          int64
+}
 
-// decodeBatch replays the transactions on the values in the reply.
-func decodeBatch(txs []*Transaction, reply string) error {
-	r := replays.Get().(*replay)
-	defer replays.Put(r)
-	now, charges, err := r.load(reply)
-	if err != nil {
-		return fmt.Errorf("ratelimit: malformed reply from Redis: %w", err)
+type replyKey struct {
+	value   string
+	state   state
+	err     error // why it cannot be used, if it cannot
+	visited bool  // by describeApplied
+	rewound bool
+	rewrite *rewrite
+}
+
+var replies = sync.Pool{New: func() any { return new(reply) }}
+
+// decodeBatch gives the transactions their outcomes. Those with a rewrite have them
+// only once that is committed.
+func decodeBatch(txs []*Transaction, text string) (now int64, rewrites []*rewrite, err error) {
+	r := replies.Get().(*reply)
+	defer replies.Put(r)
+	if !r.load(txs, text) {
+		return 0, nil, errMalformed
 	}
-	states := make([]*state, 0, maxChecks)
-	r.last = slices.Grow(r.last[:0], len(r.states))[:len(r.states)]
-	defer clear(r.last)
+	var left []*Transaction
+	var saver snapshotSaver
+	for _, tx := range slices.Backward(txs) {
+		if tx.kind == rewriting {
+			tx.rewrite.answer(r, tx)
+		} else if r.save(&saver, tx); !r.describeApplied(tx) {
+			left = append(left, tx)
+		}
+	}
+	saver.done()
+	slices.Reverse(left)
+	return r.now, r.decide(left), nil
+}
+
+func (r *reply) load(txs []*Transaction, text string) bool {
+	operations, keys := 0, int32(0)
 	for _, tx := range txs {
-		states = states[:0]
+		operations += len(tx.ops)
 		for i := range tx.ops {
-			index := tx.ops[i].key
-			if index >= len(r.states) {
-				return errDiverged
-			}
-			if tx.kind == resetting && errors.Is(r.errs[index], errCorrupt) {
-				r.errs[index] = nil
-			}
-			if r.errs[index] != nil {
-				tx.err = r.errs[index]
-			}
-			states = append(states, &r.states[index])
+			keys = max(keys, tx.ops[i].key+1)
 		}
-		if tx.err == nil {
-			tx.err = tx.checkClock(now, states)
+	}
+	in := reader{rest: text}
+	r.now, r.exceptions = in.number(1, maxTime), append(r.exceptions[:0], make([]exception, operations)...)
+	for n := in.count(); n > 0 && !in.failed; n-- {
+		index := in.count()
+		if e := (exception{true, in.byte() == 1, in.number(0, maxExact)}); index < operations {
+			r.exceptions[index] = e
 		}
-		if tx.err != nil {
+	}
+	r.keys = slices.Grow(r.keys[:0], int(keys))[:keys]
+	for i := range r.keys {
+		if in.failed || in.rest == "" {
+			return false
+		}
+		k := &r.keys[i]
+		if k.visited, k.rewound, k.rewrite, k.err = false, false, nil, nil; in.rest[0] == 0 {
+			in.take(1)
+			k.value = in.take(in.count() | in.count()<<16)
+			k.err = k.state.open(k.value, r.now, 0)
 			continue
 		}
-		tx.run(now, states)
-		for i := range tx.ops {
-			charges -= bit(tx.kind != settling && tx.ops[i].charged)
-			r.last[tx.ops[i].key] = &tx.ops[i]
+		value := reader{rest: in.rest}
+		k.state.clear()
+		if k.state.read(&value); value.failed {
+			k.err = errCorrupt
 		}
+		k.value, in.failed = in.take(len(in.rest)-len(value.rest)), value.short
 	}
-	if charges != 0 {
-		return errDiverged
-	}
-	saveSnapshots(r.last, func(i int) *state { return &r.states[i] }, now)
-	return nil
+	return !in.failed && in.rest == ""
 }
 
-func (r *replay) load(reply string) (now, charges int64, err error) {
-	nowText, reply, _ := strings.Cut(reply, " ")
-	chargesText, reply, _ := strings.Cut(reply, " ")
-	now, nowErr := strconv.ParseInt(nowText, 10, 64)
-	charges, err = strconv.ParseInt(chargesText, 10, 64)
-	r.states, r.errs = r.states[:0], r.errs[:0]
-	for value := range strings.SplitSeq(reply, " ") {
-		var unusable error
-		switch value {
-		case damaged:
-			value, unusable = "", errCorrupt
-		case redislink.Moved:
-			value, unusable = "", errMoved
+// open decodes a value from Redis, which may be latched or have moved. A latch is no
+// obstacle if it has expired, or has the given token.
+func (s *state) open(value string, now, token int64) error {
+	latched := value != "" && value[0] == latchMark && len(value) >= latchSize
+	var err error
+	if latched {
+		latch := reader{rest: value[1:latchSize]}
+		if whose, end := latch.number(0, maxExact), latch.number(0, maxExact); whose != token && end > now {
+			err = errLatched
 		}
-		n := len(r.states)
-		r.states, r.errs = slices.Grow(r.states, 1)[:n+1], append(r.errs, unusable)
-		err = cmp.Or(err, r.states[n].decode(value, now))
+		value = value[latchSize:]
 	}
-	return now, charges, cmp.Or(nowErr, err)
+	if strings.HasPrefix(value, redislink.Moved) {
+		err = errMoved
+	}
+	if err != nil {
+		s.clear()
+		return err
+	}
+	err = s.decode(value, now)
+	s.changed = s.changed || latched
+	return err
+}
+
+// save gives the fallback the keys that it has yet to get from this reply.
+func (r *reply) save(saver *snapshotSaver, tx *Transaction) {
+	for i := range tx.ops {
+		op := &tx.ops[i]
+		k := &r.keys[op.key]
+		if !k.visited && op.seen != nil && k.err == nil && !k.state.changed {
+			saver.save(op, &k.state, k.value, r.now)
+		}
+		k.visited = true
+	}
+}
+
+// applied reports whether the script applied operation i, and how many units it took.
+func (r *reply) applied(tx *Transaction, i int) (units int64, ok bool) {
+	op, e := &tx.ops[i], r.exceptions[int(tx.slot.first)+i]
+	if !e.found {
+		return op.cost, true
+	}
+	return e.units, e.applied && (op.hold != nil || tx.kind != taking || int64(tx.slot.rank) < e.units/max(op.cost, 1))
+}
+
+// describeApplied fills in the outcome if the script has applied tx. It is called from the
+// last transaction to the first, and takes each charge out of the state for those before it.
+func (r *reply) describeApplied(tx *Transaction) bool {
+	some := false
+	for i := range tx.ops {
+		_, ok := r.applied(tx, i)
+		if some = some || ok; !ok && (tx.kind != taking || !tx.ops[i].rule.Shadow) {
+			return false
+		}
+	}
+	if !some {
+		return false
+	}
+	for i := range tx.ops {
+		op := &tx.ops[i]
+		k := &r.keys[op.key]
+		units, ok := r.applied(tx, i)
+		op.inRedis = true
+		if !ok {
+			r.decideShadow(op, k)
+			continue
+		}
+		if tx.kind == taking {
+			op.status, op.charged, op.startAt, op.delay, op.taken = fits, true, r.now, 0, units
+		}
+		s := &k.state
+		if k.err != nil || s.now < r.now || !s.matches(op.rule, false) { // a later operation has emptied or rewritten it
+			s = s.clone()
+			s.refresh(op.rule, r.now, false)
+		}
+		if tx.kind == settling {
+			s.noteSettlement(op)
+			continue
+		}
+		s.describe(op)
+		s.rewind(op)
+		k.rewound = true
+	}
+	return true
+}
+
+// rewind takes a charge out of the figures that describe reads.
+func (s *state) rewind(op *operation) {
+	if op.hold != nil {
+		if i := s.holdOf(op.hold.owner); i >= 0 {
+			s.holds[i].taken -= op.taken
+		}
+		return
+	}
+	for i := range s.counters {
+		if c := &s.counters[i]; s.counts(op.rule, i) {
+			c.used = max(c.used-op.cost, 0)
+		}
+	}
+	if op.moved > 0 {
+		s.grants.restore(op.moved)
+	}
+}
+
+// decideShadow decides a shadow rule that the script has left out of a call which it
+// admitted. If that changes the key, the operation is to be sent again by itself.
+func (r *reply) decideShadow(op *operation, k *replyKey) {
+	var s state
+	alone := Transaction{kind: taking, ops: []operation{*op}}
+	if s.open(k.value, r.now, 0) == nil {
+		alone.run(r.now, []*state{&s})
+	} else {
+		s.changed = true
+	}
+	if op.again = s.changed; !op.again {
+		op.outcome = alone.ops[0].outcome
+	}
+}
+
+// decide runs in Go the transactions that the script has left. Those that share a key share a rewrite.
+func (r *reply) decide(txs []*Transaction) (rewrites []*rewrite) {
+	if len(txs) == 0 {
+		return nil
+	}
+	for i := range r.keys {
+		if k := &r.keys[i]; k.rewound {
+			k.err = k.state.open(k.value, r.now, 0)
+		}
+	}
+	stateOf := func(op *operation) (*state, *error) { return &r.keys[op.key].state, &r.keys[op.key].err }
+	for _, tx := range txs {
+		tx.runOn(r.now, stateOf)
+	}
+	for _, tx := range txs {
+		if tx.err == nil && slices.ContainsFunc(tx.ops, func(op operation) bool { return r.keys[op.key].needsWrite() }) {
+			r.addToRewrite(tx)
+		}
+	}
+	for _, tx := range txs {
+		if w := tx.rewrite; w != nil && w.txs[0] == tx {
+			rewrites = append(rewrites, w)
+		}
+	}
+	return rewrites
+}
+
+func (k *replyKey) needsWrite() bool {
+	return k.state.changed && (k.value != "" || k.state.expiry() > k.state.now)
+}
+
+// addToRewrite joins tx, and the rewrites of its keys, into one.
+func (r *reply) addToRewrite(tx *Transaction) {
+	var w *rewrite
+	for i := range tx.ops {
+		switch other := r.keys[tx.ops[i].key].rewrite; {
+		case w == nil:
+			w = other
+		case other != nil && other != w:
+			w.txs, w.keys = append(w.txs, other.txs...), append(w.keys, other.keys...)
+			for _, joined := range other.txs {
+				joined.rewrite = w
+				for j := range joined.ops {
+					r.keys[joined.ops[j].key].rewrite = w
+				}
+			}
+		}
+	}
+	if w == nil {
+		w = newRewrite(r.now)
+	}
+	w.txs, tx.rewrite = append(w.txs, tx), w
+	for i := range tx.ops {
+		if k := &r.keys[tx.ops[i].key]; k.rewrite == nil {
+			k.rewrite, w.keys = w, append(w.keys, rewrittenKey{request: tx.ops[i].request, read: k.value})
+			w.keys[len(w.keys)-1].set(&k.state)
+		}
+	}
+}
+
+// runOn runs tx unless one of its keys cannot be used, and then sets tx.err.
+func (tx *Transaction) runOn(now int64, stateOf func(*operation) (*state, *error)) {
+	states := make([]*state, 0, 4)
+	tx.err = nil
+	for i := range tx.ops {
+		s, unusable := stateOf(&tx.ops[i])
+		if tx.kind == resetting && errors.Is(*unusable, errCorrupt) {
+			*unusable = nil
+		}
+		if *unusable != nil {
+			tx.err = *unusable
+			return
+		}
+		states, tx.ops[i].inRedis = append(states, s), true
+	}
+	tx.run(now, states)
 }

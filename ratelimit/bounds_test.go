@@ -1,8 +1,6 @@
 package ratelimit
 
 import (
-	"errors"
-	"fmt"
 	"regexp"
 	"testing"
 	"time"
@@ -14,52 +12,6 @@ import (
 
 func takeTx(rule *Rule, cost int64) *Transaction {
 	return &Transaction{kind: taking, ops: []operation{newTestOp(rule, "key", cost)}}
-}
-
-func TestAReplyThatGoDecidesDifferentlyFailsTheBatch(t *testing.T) {
-	rule := version(FixedWindow, Limit{Count: 3, Per: time.Minute})
-	const full = "3001821712300000003"
-	for reply, want := range map[string]error{"1 ": nil, "0 " + full: nil, "0 ": errDiverged, "2 ": errDiverged, "1 " + full: errDiverged} {
-		err := decodeBatch([]*Transaction{takeTx(rule, 1)}, fmt.Sprint(startOfTests, " ", reply))
-		expect.Equal(t, "reply "+reply, err, want)
-	}
-	for _, reply := range []string{"", "x 1 ", "1 x ", "1 1 x"} {
-		if err := decodeBatch([]*Transaction{takeTx(rule, 1)}, reply); err == nil || errors.Is(err, errDiverged) {
-			t.Errorf("the malformed reply %q gave %v", reply, err)
-		}
-	}
-}
-
-// A sixth digit would carry into the window's start, and the count would begin again.
-func TestACountOutgrowsItsCell(t *testing.T) {
-	eachLua(t, 2, func(t *testing.T, client *luaServer, extraLimits uint64) {
-		for _, c := range []struct {
-			count, first, cost int64
-			calls              int
-			want               int64
-		}{
-			{1e6, cellUsed - 2, 1, 1, cellUsed - 1},
-			{1e6, cellUsed - 1, 1, 1, cellUsed},
-			{1e6, cellUsed - 2, 1, 3, cellUsed + 1},
-			{1e6, 1, cellUsed / 2, 2, cellUsed + 1},
-			{1e6, cellUsed, 1, 1, cellUsed + 1},
-			{cellUsed + 1, cellUsed - 1, 1, 4, cellUsed + 1}, // the part that fits is too much as well
-			{cellUsed + 4, cellUsed - 1, 2, 4, cellUsed + 3},
-		} {
-			lua, _ := luaWorld(t, client)
-			apply := agreeing(t, 0, memoryWorld(t), lua)
-			rule := version(FixedWindow, []Limit{{Count: c.count, Per: time.Minute}, {Count: 1e6, Per: time.Hour}}[:1+extraLimits]...)
-			apply(startOfTests, []*Transaction{takeTx(rule, c.first)})
-			var batch []*Transaction
-			for range c.calls {
-				batch = append(batch, takeTx(rule, c.cost))
-			}
-			apply(startOfTests+millisecond, batch)
-			last := takeTx(rule, 0)
-			apply(startOfTests+2*millisecond, []*Transaction{last})
-			expect.Equal(t, fmt.Sprintf("used after %+v", c), last.ops[0].usage[0].Used, c.want)
-		}
-	})
 }
 
 func TestAKeyKeeps256FreePlaces(t *testing.T) {
@@ -104,7 +56,7 @@ func TestCallsWaitForAReservationForAMinute(t *testing.T) {
 	eachLua(t, 1, func(t *testing.T, client *luaServer, _ uint64) {
 		d := newDeploy(t, client, 0)
 		rule := version(FixedWindow, Limit{Count: 1, Per: time.Hour})
-		rule.Ban = day // only a ban shows in Redis what the Lua made of a call that it did not charge
+		rule.Ban = day
 		d.reserve(rule, 1)
 		d.sleep(time.Minute - time.Microsecond)
 		expect.Equal(t, "just before", d.take(rule, 1).status, held)
@@ -117,6 +69,6 @@ func TestCallsWaitForAReservationForAMinute(t *testing.T) {
 
 // Lua would take an unknown name for a global, and fail only when that line runs.
 func TestEveryLuaConstantIsDefined(t *testing.T) {
-	code := regexp.MustCompile(`--.*|'[^']*'|\b(KEYS|ARGV)\b`).ReplaceAllString(batchScript(true), "")
-	expect.Equal(t, "undefined", regexp.MustCompile(`\b[A-Z]\w*`).FindAllString(code, -1), nil)
+	code := regexp.MustCompile(`--.*|'[^']*'|\b(KEYS|ARGV)\b`).ReplaceAllString(batchScript(), "")
+	expect.Equal(t, "undefined", regexp.MustCompile(`\b[A-Z]\w+`).FindAllString(code, -1), nil)
 }

@@ -5,13 +5,14 @@ import (
 	"slices"
 )
 
-// This file and counter.lua are the same arithmetic, and change together. Times
-// are microseconds since 1970.
+// Times are microseconds since 1970.
 
 const (
 	millisecond     = 1000
 	slicesPerWindow = 30
 	bucketEntries   = 4
+	// No counter has more entries, even one that has taken over another's.
+	maxEntries = 200
 	// A reservation this old probably belongs to a dead process. It still counts,
 	// but nobody waits for it.
 	staleReservation = 60_000_000
@@ -43,7 +44,7 @@ type counter struct {
 	algorithm Algorithm
 	period    Calendar // set if the window's end is given, as period.go explains
 	per       int64    // of a period, its usual length
-	ends      int64    // of a period; zero until it is known
+	ends      int64    // of a period, or of windows that were merged; zero until it is known
 	used      int64
 	entries   []entry
 
@@ -182,7 +183,7 @@ func (c *counter) held(at int64) (units int64) {
 	return units
 }
 
-// reserved is held, however old. A stream can keep one reservation for hours.
+// reserved is held, however old.
 func (c *counter) reserved() int64 { return c.held(0) }
 
 // fitsIfReleased reports whether cost would fit without the held units.
@@ -197,7 +198,7 @@ func (c *counter) fitsIfReleased(at, capacity, cost int64) bool {
 // emptyAt returns when all the room is back.
 func (c *counter) emptyAt(at int64) int64 {
 	switch {
-	case c.used == 0:
+	case c.used == 0 && len(c.entries) == 0:
 		return at
 	case c.algorithm.isBucket():
 		return at + c.repaidIn(c.used)
@@ -221,11 +222,7 @@ func (c *counter) add(at, units int64, reserve bool) {
 	}
 	c.used += units
 	if !c.extendsLast(at) {
-		from := at
-		if c.algorithm == FixedWindow && c.period == 0 {
-			from -= at % millisecond // the packed format holds milliseconds
-		}
-		c.entries = append(c.entries, entry{from: from, to: from})
+		c.open(at)
 	}
 	e := &c.entries[len(c.entries)-1]
 	e.used += units
@@ -234,6 +231,25 @@ func (c *counter) add(at, units int64, reserve bool) {
 	}
 	if reserve || c.algorithm != FixedWindow || c.period != 0 {
 		e.to = at
+	}
+}
+
+// open begins an empty entry.
+func (c *counter) open(at int64) {
+	if c.algorithm == FixedWindow && c.period == 0 {
+		at -= at % millisecond // so that the window ends on one
+	}
+	c.entries = append(c.entries, entry{from: at, to: at})
+}
+
+// mergeWindows leaves a fixed window that has taken over several entries with one, which
+// ends with the last of them.
+func (c *counter) mergeWindows() {
+	if n := len(c.entries); c.algorithm == FixedWindow && n > 1 {
+		if c.period == 0 {
+			c.ends = c.end(&c.entries[n-1])
+		}
+		c.entries = append(c.entries[:0], entry{from: c.entries[0].from, to: c.entries[n-1].to, used: c.used, held: c.reserved()})
 	}
 }
 

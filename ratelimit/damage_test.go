@@ -13,7 +13,7 @@ import (
 )
 
 // damageRules are the rules that meet a stored text. Their periods are those of
-// the sample values, so that the fast path takes an interest.
+// the sample values, so that the script takes an interest.
 var damageRules = func() (rules []*Rule) {
 	minute, day := Limit{Count: 6, Per: time.Minute}, Limit{Count: 10, Per: 24 * time.Hour}
 	for algorithm := range LeakyBucket + 1 {
@@ -23,7 +23,7 @@ var damageRules = func() (rules []*Rule) {
 			&Rule{Name: "rule", Algorithm: algorithm, Limits: []Limit{minute}, Wait: time.Minute, Ban: time.Hour})
 	}
 	return append(rules,
-		&Rule{Name: "rule", Limits: []Limit{{Count: 6, Per: 60001 * time.Millisecond}}}, // it has no period code
+		&Rule{Name: "rule", Limits: []Limit{{Count: 6, Per: 60001 * time.Millisecond}}},
 		&Rule{Name: "rule", Limits: []Limit{{Count: 6, Calendar: CalendarDay}}},
 		billed(6, time.Hour))
 }()
@@ -100,9 +100,6 @@ func meetText(t *testing.T, client *luaServer, value string, rule *Rule, calls u
 	var want, got state
 	readable = want.decode(value, startOfTests) == nil
 	stored := client.Get(t.Context(), key).Val()
-	if _, ahead := errors.AsType[*clockError](batch[1].err); ahead && readable && stored == value {
-		return true // from a time that the calendar's bounds do not span
-	}
 	for _, tx := range cloneBatch(batch[1:]) {
 		if readable {
 			tx.run(startOfTests, []*state{&want})
@@ -115,7 +112,7 @@ func meetText(t *testing.T, client *luaServer, value string, rule *Rule, calls u
 		t.Fatalf("%q under %+v was overwritten with %q", value, *rule, stored)
 	case readable && want.at < maxTime-maxSpan.Microseconds(): // or a ban could pass the end of time
 		if err := got.decode(stored, startOfTests); err != nil || !slices.Equal(usedOf(&got, rule), usedOf(&want, rule)) {
-			t.Fatalf("%q under %+v became %q in Lua and %q in Go: %v", value, *rule, stored, want.encode(), err)
+			t.Fatalf("%q under %+v became %q in Lua and %q in Go: %v", value, *rule, stored, want.encode(nil, 0), err)
 		}
 	}
 	return readable
@@ -183,14 +180,22 @@ func TestLuaAndGoAgreeOnDamagedValues(t *testing.T) {
 	})
 }
 
-// For 12 days in every 116, a packed window's start begins with a zero.
-func TestAPackedWindowWithALeadingZero(t *testing.T) {
-	eachLua(t, 2, func(t *testing.T, client *luaServer, seed uint64) {
-		lua, _ := luaWorld(t, client)
-		apply := agreeing(t, seed, memoryWorld(t), lua)
-		const start = 1_800_123_456_701_000 // its cell holds only octal digits
-		for i := range int64(8) {
-			apply(start+i, []*Transaction{{kind: taking, ops: []operation{newTestOp(damageRules[seed], "key", 1)}}})
+// A value in the present format that is cut short, or goes on, is damaged too.
+func TestAValueOfTheWrongLengthFailsOnlyItsOwnCalls(t *testing.T) {
+	eachLua(t, 1, func(t *testing.T, client *luaServer, _ uint64) {
+		for i, sample := range sampleValues {
+			var s state
+			if err := s.decode(sample, startOfTests); err != nil {
+				t.Fatal(err)
+			}
+			value := string(s.encode(nil, s.expiry()))
+			for _, text := range []string{value, value[:1], value[:18], value[:len(value)-1], value + "x", "\x03" + value[1:9], "\x00" + value} {
+				for _, rule := range damageRules[i%3*5:][:5] {
+					if readable := meetText(t, client, text, rule, uint8(i)); readable != (text == value) {
+						t.Fatalf("%q: readable is %v", text, readable)
+					}
+				}
+			}
 		}
 	})
 }

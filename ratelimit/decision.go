@@ -25,6 +25,7 @@ type Decision struct {
 	charges  []*operation
 	reserved uint32 // a bit for each Reserve check
 	settled  atomic.Bool
+	onlyHeld bool // it was refused for units that running calls may give back
 
 	// Inline storage, so that a call with one limit allocates only the Decision.
 	first     Transaction
@@ -39,7 +40,7 @@ var errSettled = fmt.Errorf("%w call: the decision was already settled or cancel
 // Settle gives the true cost of each Reserve check, in order. A lower cost is
 // given back to the window that it came from, if that is still open; a higher
 // one is charged now, in full. Settle works after ctx has ended, and does nothing
-// for a refused call.
+// for a refused call. After an error from Redis, the Limiter goes on trying.
 func (d *Decision) Settle(ctx context.Context, costs ...int64) error {
 	var finals [maxChecks]int64
 	n := 0
@@ -99,33 +100,40 @@ func (d *Decision) Cancel(ctx context.Context) error {
 }
 
 func (op *operation) settlement(final int64) operation {
-	s := *op
-	s.final, s.usage = final, nil
+	s := operation{request: op.request}
+	s.final, s.startAt, s.periodEnd = final, op.startAt, op.periodEnd
 	return s
 }
 
 func (l *Limiter) refund(ctx context.Context, charges []*operation) error {
-	ops := make([]operation, len(charges))
-	for i, op := range charges {
-		ops[i] = op.settlement(0)
+	ops := make([]operation, 0, len(charges))
+	var errs []error
+	for _, op := range charges {
+		if op.hold == nil {
+			ops = append(ops, op.settlement(0))
+			continue
+		}
+		unused, _ := op.hold.pool.adopt(op, 0)
+		unused.release()
+		errs = append(errs, op.hold.pool.report(context.WithoutCancel(ctx), false))
 	}
-	return l.settle(ctx, ops)
+	return errors.Join(append(errs, l.settle(ctx, ops))...)
 }
 
-// settle sends each operation to the store that charged it.
-func (l *Limiter) settle(ctx context.Context, ops []operation) error {
+// settle sends each operation to the store that charged it. After an error from Redis,
+// it is sent again in the background.
+func (l *Limiter) settle(ctx context.Context, ops []operation) (err error) {
 	if len(ops) == 0 {
 		return nil
 	}
-	var errs []error
-	for _, op := range applyByStore(context.WithoutCancel(ctx), &Transaction{kind: settling, ops: ops}) {
-		if op.err != nil {
-			errs = append(errs, &StoreError{Rule: op.rule, Err: op.err})
+	ops = l.deliver(context.WithoutCancel(ctx), ops)
+	for i := range ops {
+		if op := &ops[i]; op.err != nil {
+			l.fallback.mirror(op)
+			l.settled(op)
+			err = errors.Join(err, &StoreError{Rule: op.rule, Err: op.err})
 		}
-		if op.final != unreserve { // room may have come back
-			l.refusals.forget(op.id)
-		}
-		l.waiters.wake(op.id)
 	}
-	return errors.Join(errs...)
+	raisePanic(err)
+	return err
 }

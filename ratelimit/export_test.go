@@ -1,11 +1,7 @@
 package ratelimit
 
-import "github.com/redis/go-redis/v9"
-
-// NewRedisStoreWithoutFastPath returns a store that sends every key down the general path.
-func NewRedisStoreWithoutFastPath(client redis.UniversalClient, opts RedisOptions) (*RedisStore, error) {
-	return newRedisStore(client, opts, false)
-}
+// LeaveAllToGo has the store's script apply no operation, so that each is a rewrite.
+func (s *RedisStore) LeaveAllToGo() { s.lua = scriptThatLeavesAll() }
 
 // FallbackKeys returns how many keys are in the fallback.
 func (l *Limiter) FallbackKeys() int {
@@ -21,4 +17,11 @@ func (l *Limiter) SeenKeys() int {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return len(c.index)
+}
+
+// Die has the Limiter forget its holds, as if its process had ended.
+func (l *Limiter) Die() {
+	for _, p := range l.pools.list() {
+		l.pools.remove(p)
+	}
 }

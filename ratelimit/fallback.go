@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"sync/atomic"
+	"time"
 
 	"github.com/protoguard/protoguard/internal/redislink"
 )
@@ -17,6 +18,10 @@ type fallback struct {
 	seen     *lastSeen
 	standard Store       // of the rules that name none
 	inUse    atomic.Bool // written under memory.mu
+
+	// These belong to maintain.
+	repayAt time.Time
+	pause   time.Duration
 }
 
 func newFallback(standard Store, opts Options) *fallback {
@@ -34,14 +39,37 @@ func (f *fallback) Apply(ctx context.Context, tx *Transaction) error { return f.
 func (f *fallback) prepareKey(r *storedKey, op *operation) {
 	if r.debt == nil {
 		f.seen.restore(op.id, cmp.Or(op.rule.Store, f.standard), &r.state)
-		r.debt = &debt{known: *r.clone(), valueHash: op.valueHash}
+		r.debt = &debt{known: *r.clone()}
 	}
 	if op.rule.hasPeriod() { // known must see every renewal that the key does
-		r.debt.known.refresh(op.rule, f.memory.now(), false)
+		r.debt.known.refresh(op.rule, f.memory.now()+r.skew, false)
 	}
-	r.debt.rule, r.debt.store = op.rule, cmp.Or(op.rule.Store, f.standard)
+	r.debt.key = request{
+		rule: op.rule, limiter: op.limiter, store: cmp.Or(op.rule.Store, f.standard), seen: f.seen, id: op.id, valueHash: op.valueHash,
+	}
 	if !f.inUse.Swap(true) {
 		repeat(f, repayInterval, (*fallback).maintain)
+	}
+}
+
+// mirror applies a settlement or a report that its store has failed to take to what the
+// fallback knows of that store. It is no debt, since the store will get it by itself.
+func (f *fallback) mirror(failed *operation) {
+	if failed.seen == nil || failed.degraded || failed.final == unreserve {
+		return
+	}
+	op := failed.settlement(failed.final)
+	op.hold, op.reserve = failed.hold, false // reservations are plain charges here
+	settle := func(s *state) {
+		s.refresh(op.rule, f.memory.now()+s.skew, false)
+		s.settle(&op)
+	}
+	f.memory.mu.Lock()
+	defer f.memory.mu.Unlock()
+	f.seen.update(&op, settle)
+	if r := f.memory.byID[op.id]; r != nil {
+		settle(&r.debt.known)
+		settle(&r.state)
 	}
 }
 
@@ -64,7 +92,11 @@ func (op *operation) assumesNoGrant() bool {
 // fallBack decides the failed operations as their rules' OnStoreError says.
 func (l *Limiter) fallBack(ctx context.Context, ops []operation) error {
 	for i := range ops {
-		if op := &ops[i]; op.err != nil && op.assumesNoGrant() {
+		op := &ops[i]
+		if p, ok := errors.AsType[*storePanic](op.err); ok {
+			return p
+		}
+		if op.err != nil && op.assumesNoGrant() {
 			op.err, op.degraded, op.status = nil, true, tooCostly
 			describeTooCostly(op.rule, op.cost, op.usage)
 		}
@@ -95,8 +127,12 @@ func (l *Limiter) fallBack(ctx context.Context, ops []operation) error {
 	if overall, _ := worst(ops); overall >= limited { // the call is refused already, so charge nothing
 		tx.kind = inspecting
 	}
-	if err := l.fallback.Apply(ctx, tx); err != nil {
-		return &StoreError{Rule: local[0].rule, Err: err}
+	if tx.kind == taking {
+		l.pools.ask(local)
+	}
+	local = tx.applyTo(ctx, l.fallback)
+	if l.pools.answer(local); local[0].err != nil {
+		return &StoreError{Rule: local[0].rule, Err: local[0].err}
 	}
 	for i := range ops {
 		if ops[i].err != nil {

@@ -1,78 +1,41 @@
 package ratelimit
 
 import (
+	"encoding/base64"
+	"encoding/binary"
 	"errors"
 	"math"
-	"slices"
-	"strconv"
-	"time"
+	"strings"
 )
 
-// A stored value has one of two forms, which format.lua reads and writes too, and
-// docs/formats.md describes: a JSON array of integers for any state, or
-// packed digits for fixed windows with nothing else to remember.
+// A stored value is a run of fixed-width records, which docs/formats.md lists: a head, the
+// holds and the grants if there are any, the counters, and last a queue or a ban.
 //
-// Go replays each batch on the values that Redis read, so a value that only one
-// side accepts would fail its whole batch. format.lua therefore makes the same
-// checks as this file, and fast.lua serves no value that would fail them.
+// Numbers are little-endian doubles, which Lua reads and writes fastest. All are whole,
+// and small enough to be exact.
 
 const (
-	// The packed form has a cell for each limit: a period code of 4 digits, then 10
-	// digits for the window's start and 5 for the units used.
-	cellWidth, codeWidth, codePeriods = 19, 4, 1000
-	// The start is in milliseconds modulo cellEpoch, which is more than twice the
-	// longest period that can be packed.
-	cellEpoch = 10_000_000_000
-	cellUsed  = 100_000
+	formatVersion = 2
+	// textPrefix begins a value in a user's store, which may hold only text. Base64 follows.
+	textPrefix = "r2:"
 
-	// How many numbers each record of the array form has.
-	headerSize, counterSize, entrySize = 4, 7, 4
-	// Within these bounds every sum is exact in Lua too, so both languages decide
-	// alike on whatever they accept.
+	// The head has a bit for each optional section. The script leaves a key to Go if
+	// hasQueue or any higher bit is set.
+	hasHolds, hasGrants, hasQueue = 1, 2, 4
+	// followsMark, with a time, comes before a counter that follows the rule's own.
+	followsMark = 255
+
 	maxTime = 6_000_000_000_000_000 // the year 2160
-	// A mark holds a counter's followsUntil in milliseconds, doubled, and partlyRepaid.
-	maxMark = (maxTime+maxQuotient)/millisecond*2 + 1
-
-	// Periods and grants are stored as windows, with their own numbers in the rate that
-	// windows do not use. A release that knows neither keeps them as another version's
-	// counters. A period's rate is its end in milliseconds times periodKinds, plus its kind.
-	periodKinds = 8
-	// Each field of the grants is the rate of a sliding window, whose length in
-	// milliseconds is this less the field's index. A time is split at the millisecond,
-	// and the rest is the window's credit.
-	firstGrantField = int64(maxSpan/time.Millisecond) - 1
 )
 
-var (
-	errCorrupt = errors.New("ratelimit: the stored value is not a counter; Reset clears it")
+var errCorrupt = errors.New("ratelimit: the stored value is not a counter; Reset clears it")
 
-	cellUnits = [...]int64{millisecond, time.Second.Microseconds(), time.Minute.Microseconds(), time.Hour.Microseconds()}
-)
-
-// periodCode returns the four digits that stand for per in a cell, or 0 if none do.
-// The first picks one of cellUnits, and the others say how many of it.
-func periodCode(per time.Duration) int64 {
-	for i, unit := range slices.Backward(cellUnits[:]) {
-		if n := per.Microseconds() / unit; per.Microseconds()%unit == 0 && n < codePeriods {
-			return int64(i+1)*codePeriods + n
-		}
+// counterKind numbers the algorithms, and then the kinds of period.
+func counterKind(algorithm Algorithm, period Calendar) byte {
+	if period != 0 {
+		return byte(LeakyBucket) + byte(period)
 	}
-	return 0
-}
-
-func appendInts(dst []byte, numbers ...int64) []byte {
-	for _, n := range numbers {
-		dst = append(strconv.AppendInt(dst, n, 10), ',')
-	}
-	return dst
-}
-
-// closeArray replaces a trailing comma.
-func closeArray(dst []byte) []byte {
-	if dst[len(dst)-1] == ',' {
-		dst = dst[:len(dst)-1]
-	}
-	return append(dst, ']')
+	return byte(algorithm)
 }
 
 func bit(b bool) int64 {
@@ -82,203 +45,192 @@ func bit(b bool) int64 {
 	return 0
 }
 
-// fasterBucketsFirst returns the stored order, which decodeArray undoes. An earlier
-// release reads only a period's first bucket. Were that the slower one, whose debt
-// is capped, it would admit the difference again after every call of ours.
-func fasterBucketsFirst(counters []counter) []counter {
-	order := slices.Clone(counters)
-	for i := range order {
-		fastest := i
-		for j := i + 1; j < len(order) && counters[i].followsUntil == 0; j++ {
-			if order[j].outruns(&order[fastest]) {
-				fastest = j
-			}
-		}
-		order[i], order[fastest] = order[fastest], order[i]
+func appendNumbers(out []byte, numbers ...int64) []byte {
+	for _, n := range numbers {
+		out = binary.LittleEndian.AppendUint64(out, math.Float64bits(float64(n)))
 	}
-	return order
+	return out
 }
 
-// outruns reports whether c is a faster bucket for the same limit.
-func (c *counter) outruns(other *counter) bool {
-	return c.rate > other.rate && c.per == other.per && c.algorithm == other.algorithm
-}
+func appendCount(out []byte, n int) []byte { return binary.LittleEndian.AppendUint16(out, uint16(n)) }
 
-func (s *state) encode() string {
-	out := appendInts([]byte{'['}, s.now, s.at-s.now, s.bannedUntil, int64(len(s.freePlaces)))
-	for _, v := range s.freePlaces {
-		out = appendInts(out, s.at-v.at, v.units)
-	}
-	for _, c := range fasterBucketsFirst(s.counters) {
-		mark := c.followsUntil/millisecond*2 + bit(c.partlyRepaid)
-		millis, rate := c.per/millisecond, c.rate
-		if c.period != 0 {
-			if len(c.entries) > 0 {
-				millis = (c.end(&c.entries[0]) - c.entries[0].from) / millisecond
-			}
-			// An odd length, so that such a release does not take it for a limit of its own.
-			millis, rate = min(millis+1, maxSpan.Milliseconds()-1)|1, c.ends/millisecond*periodKinds+int64(c.period)
-		}
-		out = appendInts(out, int64(c.algorithm), millis, c.used, rate, c.credit, mark, int64(len(c.entries)))
-		for _, e := range c.entries {
-			out = appendInts(out, s.at-e.to, e.to-e.from, e.used, e.held)
+// encode appends the state, for a key that is kept until expires.
+func (s *state) encode(out []byte, expires int64) []byte {
+	queued := s.at > s.now || s.bannedUntil > s.now || len(s.freePlaces) > 0
+	sections := hasHolds*bit(len(s.holds) > 0) + hasGrants*bit(s.grants != nil) + hasQueue*bit(queued)
+	out = appendNumbers(append(out, formatVersion, byte(len(s.counters)), byte(sections)), s.at, expires)
+	if len(s.holds) > 0 {
+		out = appendCount(appendNumbers(out, s.wantedAt), len(s.holds))
+		for _, h := range s.holds {
+			out = appendNumbers(out, h.owner, h.leaseEnd, h.taken, h.released, h.spent)
 		}
 	}
 	if s.grants != nil {
-		out = s.grants.encode(out)
-	}
-	return string(closeArray(out))
-}
-
-// encode gives each window one unit, taken now, so that no release drops it.
-func (g *grants) encode(out []byte) []byte {
-	for i, field := range g.fields() {
-		value, micros := min(*field, maxUnits), int64(0)
-		if t := min(*field, maxTime); i >= grantUnits {
-			value, micros = t/millisecond, t%millisecond
+		for _, field := range s.grants.fields() {
+			out = appendNumbers(out, *field)
 		}
-		if value > 0 {
-			out = appendInts(out, int64(SlidingWindow), firstGrantField-int64(i), 1, value, micros, 0, 1, 0, 0, 1, 0)
+	}
+	for i := range s.counters {
+		out = s.counters[i].encode(out)
+	}
+	if queued {
+		out = appendCount(appendNumbers(out, s.now, s.bannedUntil), len(s.freePlaces))
+		for _, place := range s.freePlaces {
+			out = appendNumbers(out, place.at, place.units)
 		}
 	}
 	return out
 }
 
+func (c *counter) encode(out []byte) []byte {
+	if c.followsUntil > 0 {
+		out = appendNumbers(append(out, followsMark), c.followsUntil)
+	}
+	out = append(out, counterKind(c.algorithm, c.period))
+	if c.algorithm == FixedWindow {
+		var e entry
+		if len(c.entries) > 0 {
+			e = c.entries[0]
+		}
+		return appendNumbers(out, c.per, c.ends, e.from, e.to, e.used, e.held)
+	}
+	refundable := (c.used - c.nonRefundable()) * bit(c.algorithm.isBucket())
+	out = appendNumbers(append(out, byte(len(c.entries)), byte(bit(c.partlyRepaid))), c.per, c.used, c.rate, c.credit, refundable)
+	for _, e := range c.entries {
+		out = appendNumbers(out, e.from, e.to, e.used, e.held)
+	}
+	return out
+}
+
+// A reader takes fields from the front of a value. A field that is missing or out of range
+// reads as its least value.
+type reader struct {
+	rest   string
+	failed bool // some field was missing or out of range
+	short  bool // some field was missing
+}
+
+func (r *reader) take(n int) (field string) {
+	if len(r.rest) < n {
+		r.rest, r.failed, r.short = "", true, true
+		return ""
+	}
+	field, r.rest = r.rest[:n], r.rest[n:]
+	return field
+}
+
+func (r *reader) byte() byte {
+	if field := r.take(1); field != "" {
+		return field[0]
+	}
+	return 0
+}
+
+func (r *reader) count() int { return int(r.byte()) | int(r.byte())<<8 }
+
+func (r *reader) number(least, most int64) int64 {
+	if field := r.take(8); field != "" {
+		f := math.Float64frombits(binary.LittleEndian.Uint64([]byte(field[:8])))
+		if n := int64(f); float64(n) == f && n >= least && n <= most {
+			return n
+		}
+	}
+	r.failed = true
+	return least
+}
+
+// decode reads a value in any format that a release has stored. An empty one is an unused key.
 func (s *state) decode(value string, now int64) error {
 	s.clear()
-	var ok bool
-	if len(value) > 2 && value[0] == '[' && value[len(value)-1] == ']' {
-		ok = s.decodeArray(value[1 : len(value)-1])
-	} else {
-		ok = s.decodeCells(value, now)
+	ok := true
+	if text, isText := strings.CutPrefix(value, textPrefix); isText {
+		raw, err := base64.RawStdEncoding.DecodeString(text)
+		value, ok = string(raw), err == nil && len(raw) > 0
+	}
+	switch {
+	case value == "":
+	case value[0] == formatVersion:
+		r := reader{rest: value}
+		s.read(&r)
+		ok = ok && !r.failed && r.rest == ""
+	default:
+		ok = ok && s.decodeR1(value, now)
 	}
 	if !ok {
 		s.clear()
 		return errCorrupt
 	}
-	// Drop the entries that had already ended when the value was written, as fast.lua does.
-	for i := range s.counters {
-		s.counters[i].advance(s.at, s.at)
-	}
 	return nil
 }
 
-func (s *state) decodeCells(value string, now int64) bool {
-	if len(value)%cellWidth != 0 {
-		return false
-	}
-	for ; value != ""; value = value[cellWidth:] {
-		cell, rest := cutNumber(value[:cellWidth])
-		code, used := cell/cellUsed/cellEpoch, cell%cellUsed
-		unit, n := code/codePeriods, code%codePeriods
-		if rest != "" || unit < 1 || unit > int64(len(cellUnits)) || n == 0 || used == 0 {
-			return false
-		}
-		// Of all the times that these digits can mean, take the nearest to now.
-		age := (now/millisecond-cell/cellUsed%cellEpoch+cellEpoch*3/2)%cellEpoch - cellEpoch/2
-		from := (now/millisecond - age) * millisecond
-		s.addCounter(FixedWindow, n*cellUnits[unit-1]).add(from, used, false)
-		s.now, s.at = max(s.now, from), max(s.at, from)
-	}
-	return true
-}
-
-// A numberReader reads integers that are separated by commas.
-type numberReader struct {
-	rest   string
-	more   bool
-	failed bool
-}
-
-// next returns the next number, which must lie between least and most.
-func (r *numberReader) next(least, most int64) int64 {
-	n, rest := cutNumber(r.rest)
-	if r.more = rest != ""; len(rest) == len(r.rest) || r.more && rest[0] != ',' || n < least || n > most {
-		r.failed = true
-		return least
-	}
-	r.rest = rest[bit(r.more):]
-	return n
-}
-
-// cutNumber reads the digits that text begins with, and stops before it could overflow.
-// Every call reads dozens of numbers, and strconv would take three times as long.
-func cutNumber(text string) (n int64, rest string) {
-	i := 0
-	for ; i < len(text) && text[i]-'0' <= 9 && n < math.MaxInt64/10; i++ {
-		n = n*10 + int64(text[i]-'0')
-	}
-	return n, text[i:]
-}
-
-func (s *state) decodeArray(numbers string) bool {
-	r := numberReader{rest: numbers}
-	s.now = r.next(0, maxTime)
-	s.at = s.now + r.next(0, maxTime-s.now)
-	s.bannedUntil = r.next(0, maxTime)
-	var earliest int64
-	for n := r.next(0, maxFreePlaces); n > 0 && !r.failed; n-- {
-		earliest = s.at - r.next(0, s.at-earliest)
-		s.freePlaces = append(s.freePlaces, freePlace{at: earliest, units: r.next(0, maxUsed)})
-	}
-	for r.more && !r.failed {
-		s.decodeCounter(&r)
-	}
-	for i := range s.counters {
-		for j := i + 1; j < len(s.counters); j++ {
-			if a, b := &s.counters[i], &s.counters[j]; a.outruns(b) && a.followsUntil > 0 && b.followsUntil == 0 {
-				*a, *b = *b, *a
-			}
+// read takes a value in the present format from r, into a state that is clear.
+func (s *state) read(r *reader) {
+	version, counters, sections := r.byte(), r.byte(), r.byte()
+	r.failed = r.failed || version != formatVersion || sections >= 2*hasQueue
+	s.at = r.number(0, maxTime)
+	s.now = s.at
+	r.number(0, maxExact) // when the key expires, which only the script needs
+	if sections&hasHolds != 0 {
+		s.wantedAt = r.number(0, maxTime)
+		for n := r.count(); n > 0 && !r.short; n-- {
+			s.holds = append(s.holds, hold{
+				owner: r.number(1, maxExact), leaseEnd: r.number(0, maxExact),
+				totals: totals{taken: r.number(0, maxExact), released: r.number(0, maxExact), spent: r.number(0, maxExact)},
+			})
 		}
 	}
-	return !r.failed
-}
-
-func (s *state) decodeCounter(r *numberReader) {
-	c := s.addCounter(Algorithm(r.next(0, int64(LeakyBucket))), r.next(1, maxSpan.Milliseconds())*millisecond)
-	bucket := c.algorithm.isBucket()
-	c.used, c.rate, c.credit = r.next(0, maxUsed), r.next(bit(bucket), maxUnits), r.next(0, c.per-1)
-	mark := r.next(0, maxMark)
-	c.followsUntil, c.partlyRepaid = mark/2*millisecond, mark%2 == 1
-	earliest, left := int64(0), c.used
-	for n := r.next(0, maxUsed); n > 0 && !r.failed; n-- {
-		var e entry
-		e.to = s.at - r.next(0, s.at-earliest)
-		e.from = e.to - r.next(0, e.to-earliest)
-		e.used = r.next(1, left)
-		e.held = r.next(0, e.used)
-		c.entries, earliest, left = append(c.entries, e), e.to, left-e.used
-	}
-	r.failed = r.failed || !bucket && left != 0
-	switch {
-	case r.failed || bucket || c.rate == 0:
-	case c.algorithm == FixedWindow:
-		r.failed = !c.decodePeriod()
-	default:
-		s.counters = s.counters[:len(s.counters)-1]
-		r.failed = !s.decodeGrant(firstGrantField-c.per/millisecond, c.rate, c.credit)
-	}
-}
-
-func (c *counter) decodePeriod() bool {
-	period, ends := Calendar(c.rate%periodKinds), c.rate/periodKinds*millisecond
-	if period == 0 || period > billingPeriod || ends > maxTime {
-		return false
-	}
-	c.period, c.ends, c.per, c.rate, c.credit = period, ends, periodLengths[period], 0, 0
-	return true
-}
-
-func (s *state) decodeGrant(field, value, micros int64) bool {
-	if field >= grantUnits {
-		value = value*millisecond + micros
-	}
-	if field < 0 || field >= grantFields || value > maxTime {
-		return false
-	}
-	if s.grants == nil {
+	if sections&hasGrants != 0 {
 		s.grants = &grants{}
+		for _, field := range s.grants.fields() {
+			*field = r.number(0, maxExact)
+		}
 	}
-	*s.grants.fields()[field] = value
-	return true
+	for ; counters > 0 && !r.short; counters-- {
+		s.readCounter(r)
+	}
+	if sections&hasQueue != 0 {
+		s.now, s.bannedUntil = r.number(0, s.at), r.number(0, maxExact)
+		for n := r.count(); n > 0 && !r.short; n-- {
+			s.freePlaces = append(s.freePlaces, freePlace{at: r.number(0, s.at), units: r.number(0, maxUsed)})
+		}
+	}
+}
+
+func (s *state) readCounter(r *reader) {
+	c, kind := s.addCounter(FixedWindow, 0), r.byte()
+	if kind == followsMark {
+		c.followsUntil, kind = r.number(1, maxExact), r.byte()
+	}
+	if kind <= byte(LeakyBucket) {
+		c.algorithm = Algorithm(kind)
+	} else if c.period = Calendar(kind - byte(LeakyBucket)); c.period > billingPeriod {
+		c.period, r.failed = 0, true
+	}
+	if c.algorithm == FixedWindow {
+		c.per, c.ends = r.number(1, maxSpan.Microseconds()), r.number(0, maxExact)
+		if e := r.entry(maxUsed); e.from > 0 {
+			c.used, c.entries = e.used, append(c.entries, e)
+		}
+		return
+	}
+	bucket := c.algorithm.isBucket()
+	entries, partlyRepaid := r.byte(), r.byte()
+	c.per, c.used, c.partlyRepaid = r.number(1, maxSpan.Microseconds()), r.number(0, maxUsed), partlyRepaid == 1
+	c.rate, c.credit = r.number(bit(bucket), maxUnits), r.number(0, c.per-1)
+	left := r.number(0, c.used) // what the entries add up to
+	if !bucket {
+		left = c.used
+	}
+	for ; entries > 0 && !r.short; entries-- {
+		e := r.entry(left)
+		c.entries, left = append(c.entries, e), left-e.used
+	}
+	r.failed = r.failed || left != 0
+}
+
+func (r *reader) entry(most int64) (e entry) {
+	e.from = r.number(0, maxTime)
+	e.to, e.used = r.number(e.from, maxTime), r.number(0, most)
+	e.held = r.number(0, e.used)
+	return e
 }

@@ -64,20 +64,21 @@ func FuzzDecode(f *testing.F) {
 		if err := s.decode(value, startOfTests); err != nil {
 			t.Fatal(err)
 		}
-		if err := again.decode(s.encode(), startOfTests); err != nil || again.encode() != s.encode() {
-			t.Fatalf("%q became %q, then %q: %v", value, s.encode(), again.encode(), err)
+		first := string(s.encode(nil, 0))
+		if err := again.decode(first, startOfTests); err != nil || string(again.encode(nil, 0)) != first {
+			t.Fatalf("%q became %q, then %q: %v", value, first, again.encode(nil, 0), err)
 		}
 	})
 }
 
 // A webhook that is delivered again after a deploy must find its ID, with the same hash.
-func TestAnAdjustmentsRecordKeepsItsKeyAndValue(t *testing.T) {
+func TestAnAdjustmentThatAReleaseRecordedIsADuplicate(t *testing.T) {
 	rule := &Rule{Name: "tokens", Limits: []Limit{{Count: 5, Calendar: CalendarMonth}}}
 	for kind, hash := range map[kind]string{granting: "84249256089235", grantingUntilUsed: "27156647340761", charging: "732366523040255", refunding: "90107633026226"} {
-		writes, err := adjustTx(rule, "ann", "invoice-1", kind, 500).Run(time.UnixMicro(startOfTests), []string{"", ""})
-		want := Write{Key: "r1:tokens:Yk7merKIw1eA8E_gYmgKfA", Value: "[1798217123456789,0,0,0,0,7776000000," + hash + ",0,0,0,1,789,0," + hash + ",0]"}
-		if err != nil || writes[1].Key != want.Key || writes[1].Value != want.Value {
-			t.Errorf("kind %d wrote %+v, want %+v: %v", kind, writes, want, err)
+		tx := adjustTx(rule, "ann", "invoice-1", kind, 500)
+		_, err := tx.Run(time.UnixMicro(startOfTests), []string{"", "[1798217123456789,0,0,0,0,7776000000," + hash + ",0,0,0,1,789,0," + hash + ",0]"})
+		if record := tx.ops[1]; err != nil || tx.Keys()[1] != "r1:tokens:Yk7merKIw1eA8E_gYmgKfA" || record.charged || record.moved != record.final {
+			t.Errorf("kind %d, in %q: %+v, %v", kind, tx.Keys(), record, err)
 		}
 	}
 }

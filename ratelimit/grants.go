@@ -1,7 +1,5 @@
 package ratelimit
 
-// This file and grants.lua are the same logic, and change together.
-
 // reservationRetry is the hint for a cost that only the end of a reservation can let through.
 const reservationRetry = oneSecond
 
@@ -15,12 +13,14 @@ type grants struct {
 	// Of the use in this period: what each kind paid for, what nothing was left for, and
 	// what was charged by a caller who did not know the count.
 	drawnEnding, drawnLasting, overdrawn, undecided int64
-	// heldDrawn is how much of what they paid for running calls may yet give back, and
-	// formerDrawn is the lasting grants' share of that in the period before.
+	// heldDrawn is the part of the grants that running calls have reserved. It returns to the
+	// grants if they use less. formerDrawn is the lasting grants' part of it in the period before.
 	heldDrawn, formerDrawn int64
-	// What decides the undecided units if their period ends first: its use, and one more
-	// than the count that a call last brought. Zero is an unknown count.
+	// The period's use, and one more than the count that a call last brought, or zero if none has.
 	used, countPlusOne int64
+	// formerRoom is what the period before had left without the lasting grants. Those pay for
+	// any more that a meter reports after the period's end.
+	formerRoom int64
 
 	periodEnd, formerEnd int64
 	// endsAt is when the ending grants do. Unlike periodEnd, it does not move forward for
@@ -28,31 +28,20 @@ type grants struct {
 	endsAt int64
 }
 
-// The first grantUnits of the fields are units, and the others times.
-const grantUnits, grantFields = 11, 14
-
-// fields lists them in the stored order.
-func (g *grants) fields() [grantFields]*int64 {
+// fields lists them in the stored order. The script reads the first eleven.
+func (g *grants) fields() [15]*int64 {
 	return [...]*int64{
-		&g.ending, &g.lasting, &g.late, &g.drawnEnding, &g.drawnLasting, &g.overdrawn, &g.undecided, &g.formerDrawn,
-		&g.heldDrawn, &g.used, &g.countPlusOne,
-		&g.periodEnd, &g.formerEnd, &g.endsAt,
+		&g.ending, &g.lasting, &g.drawnEnding, &g.drawnLasting, &g.overdrawn, &g.heldDrawn, &g.used, &g.countPlusOne,
+		&g.periodEnd, &g.undecided, &g.late,
+		&g.formerDrawn, &g.formerRoom, &g.formerEnd, &g.endsAt,
 	}
 }
 
-func (g *grants) clone() *grants { return g.shifted(0) }
-
-// shifted returns a copy by a clock that is ahead by so much.
-func (g *grants) shifted(by int64) *grants {
+func (g *grants) clone() *grants {
 	if g == nil {
 		return nil
 	}
-	c := *g
-	fields := c.fields()
-	for _, t := range fields[grantUnits:] {
-		*t += by * bit(*t > 0)
-	}
-	return &c
+	return new(*g)
 }
 
 func (g *grants) left() int64 {
@@ -130,6 +119,7 @@ func (s *state) updateGrants(rule *Rule) {
 			} else if knowsCount {
 				g.draw(g.used, l.Count, g.undecided)
 			}
+			g.formerRoom = max(g.countPlusOne-1+g.drawnEnding+g.drawnLasting-g.used, 0) + g.ending
 			g.formerDrawn, g.formerEnd = min(g.drawnLasting, g.heldDrawn), g.periodEnd
 			g.drawnEnding, g.drawnLasting, g.overdrawn, g.undecided, g.periodEnd = 0, 0, 0, 0, 0
 		}
@@ -150,7 +140,7 @@ func (s *state) updateGrants(rule *Rule) {
 		g.draw(c.used, l.Count, g.undecided)
 		g.undecided, g.countPlusOne = 0, l.Count+1
 	}
-	g.used = min(c.used, maxUnits) * bit(g.undecided > 0)
+	g.used = min(c.used, maxUnits)
 	g.heldDrawn = min(g.heldDrawn, g.drawnEnding+g.drawnLasting, c.reserved())
 	if s.changed = s.changed || *g != before; g.total() == 0 {
 		s.grants, s.changed = nil, true
@@ -227,33 +217,34 @@ func (s *state) capacity(rule *Rule, i int) int64 {
 // readyBeyondCount is readyAt for a cost that needs a grant. It returns never if no
 // wait helps, and else also the time from which the call must not start.
 func (s *state) readyBeyondCount(rule *Rule, i int, cost int64) (ready, closes int64) {
-	c, g, capacity := &s.counters[i], s.grants, s.capacity(rule, i)
+	c, g, capacity, onHold := &s.counters[i], s.grants, s.capacity(rule, i), s.onHold()
 	switch {
 	case g == nil:
 		return never, 0
 	case g.lasting > 0 && cost <= rule.Limits[i].Count+g.lasting: // it fits the next period too
-		return c.readyAt(s.at, capacity, cost), never
-	case g.left() > 0 && c.used+cost <= capacity:
+		return s.readyWithin(c, capacity, rule.Limits[i].Count+g.lasting, cost)
+	case g.left() > 0 && c.used+onHold+cost <= capacity:
 		return s.at, g.endsAt
-	case c.held(s.at) > 0 && cost <= capacity && c.fitsIfReleased(s.at, capacity, cost):
+	case c.held(s.at)+onHold > 0 && cost <= capacity && c.fitsIfReleased(s.at, capacity, cost):
 		return s.at + reservationRetry, 0
 	default:
 		return never, 0
 	}
 }
 
-// reset forgets all but the grants. They get back what running calls hold of them,
-// whose settlements will find nothing to refund.
+// reset forgets all but the grants and the holds. The grants get back what running calls
+// have reserved of them, whose settlements will find nothing to refund.
 func (s *state) reset(now int64) {
-	g := s.grants
+	g, holds := s.grants, s.holds
 	s.clear()
-	if s.changed = true; g == nil {
+	s.now, s.at, s.holds, s.changed = now, now, holds, true
+	if g == nil {
 		return
 	}
 	if g.restore(g.heldDrawn); g.left()+g.formerDrawn > 0 {
-		s.now, s.at, s.grants = now, now, &grants{
+		s.grants = &grants{
 			ending: g.ending, lasting: g.lasting, late: g.late, endsAt: g.endsAt,
-			formerDrawn: g.formerDrawn, formerEnd: g.formerEnd, countPlusOne: g.countPlusOne,
+			formerDrawn: g.formerDrawn, formerRoom: g.formerRoom, formerEnd: g.formerEnd, countPlusOne: g.countPlusOne,
 		}
 	}
 }

@@ -2,6 +2,7 @@ package ratelimit
 
 import (
 	"encoding/binary"
+	"math"
 	"math/rand/v2"
 	"slices"
 	"sync"
@@ -37,30 +38,104 @@ type lastSeen struct {
 // shortID is half of an ID. Of two keys that share it, only the latest is remembered.
 func shortID(id keyhash.ID) uint64 { return binary.LittleEndian.Uint64(id[:]) }
 
-// saveSnapshots saves state(i) for each ops[i] that may fall back, and skips nil ones.
-// The time at is by the store's clock.
-func saveSnapshots(ops []*operation, state func(i int) *state, at int64) {
-	var c *lastSeen // the locked cache; usually all the operations share one
-	var now int64
-	for i, op := range ops {
-		if op == nil || op.seen == nil {
-			continue
-		}
-		if op.seen != c {
-			if c != nil {
-				c.mu.Unlock()
-			}
-			c, now = op.seen, op.seen.now()
-			c.mu.Lock()
-		}
-		c.put(op, state(i), at, now)
-	}
-	if c != nil {
-		c.mu.Unlock()
+// A snapshot is a key's value at one moment. Every call makes one and few are read, so a
+// usual one is copied into short, with no allocation.
+type snapshot struct {
+	id          keyhash.ID
+	at, localAt int64   // the moment, by the store's clock and by ours
+	expires     int64   // by ours
+	fullness    float32 // of its fullest limit; above 1 for a ban
+	length      uint8
+	short       [75]byte
+	long        []byte
+}
+
+func (snap *snapshot) setValue(value string) {
+	if len(value) > len(snap.short) {
+		snap.long = append(snap.long[:0], value...)
+	} else {
+		snap.long, snap.length = nil, uint8(copy(snap.short[:], value))
 	}
 }
 
-func (c *lastSeen) put(op *operation, s *state, at, now int64) {
+// unpack sets s to the key as the fallback is to see it. It leaves out free places, which the store
+// may give away. Reservations become plain charges, since nothing here waits for their end.
+func (snap *snapshot) unpack(s *state) {
+	value := snap.long
+	if value == nil {
+		value = snap.short[:snap.length]
+	}
+	_ = s.decode(string(value), snap.at) // it has been decoded before
+	s.skew, s.freePlaces = snap.at-snap.localAt, nil
+	for i := range s.counters {
+		for j := range s.counters[i].entries {
+			s.counters[i].entries[j].held = 0
+		}
+	}
+}
+
+func (snap *snapshot) priority(now int64) float32 {
+	if snap.expires <= now {
+		return 0
+	}
+	return snap.fullness
+}
+
+// fullness says how much of the rule's room the key has used.
+func (s *state) fullness(rule *Rule, now int64) (most float32) {
+	if s.bannedUntil > now {
+		return math.MaxFloat32
+	}
+	if s.grants != nil { // without its snapshot, the fallback would not know of them
+		return 1
+	}
+	for i := range min(len(s.counters), len(rule.Limits)) {
+		capacity := max(rule.Limits[i].capacity(), 1)
+		if rule.algorithmOf(&rule.Limits[i]) == LeakyBucket {
+			capacity = 1
+		}
+		most = max(most, min(float32(s.counters[i].used+s.onHold())/float32(capacity), 1))
+	}
+	return most
+}
+
+// A snapshotSaver saves several keys under one lock. Call done afterwards.
+type snapshotSaver struct {
+	locked *lastSeen
+	now    int64
+}
+
+// save takes a value, its state, and the time by the store's clock.
+func (v *snapshotSaver) save(op *operation, s *state, value string, at int64) {
+	if op.seen != v.locked {
+		v.done()
+		v.locked, v.now = op.seen, op.seen.now()
+		v.locked.mu.Lock()
+	}
+	v.locked.put(op, s, value, at, v.now)
+}
+
+func (v *snapshotSaver) done() {
+	if v.locked != nil {
+		v.locked.mu.Unlock()
+	}
+}
+
+// update changes a key's snapshot, if it has one.
+func (c *lastSeen) update(op *operation, change func(*state)) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if i, known := c.index[shortID(op.id)]; known && c.snapshots[i].id == op.id {
+		var s state
+		snap := &c.snapshots[i]
+		snap.unpack(&s)
+		change(&s)
+		snap.expires = s.expiry() - s.skew
+		snap.setValue(string(s.encode(nil, 0)))
+	}
+}
+
+func (c *lastSeen) put(op *operation, s *state, value string, at, now int64) {
 	expires, fullness := s.expiry()-at+now, s.fullness(op.rule, at)
 	if op.rule.hasPeriod() {
 		c.skews[op.store] = at - now
@@ -91,7 +166,7 @@ func (c *lastSeen) put(op *operation, s *state, at, now int64) {
 	}
 	seen := &c.snapshots[i]
 	seen.id, seen.at, seen.localAt, seen.expires, seen.fullness = op.id, at, now, expires, fullness
-	seen.pack(s)
+	seen.setValue(value)
 }
 
 func (c *lastSeen) leastUsed(now int64) int {
@@ -127,7 +202,7 @@ func (c *lastSeen) sweep() bool {
 	return c.sweeping
 }
 
-// restore sets s to the key as it was last seen, by our clock, and reports whether it was.
+// restore sets s to the key as it was last seen, and reports whether it was.
 func (c *lastSeen) restore(id keyhash.ID, store Store, s *state) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -26,7 +26,7 @@ type Options struct {
 }
 
 // A Limiter decides calls. It is safe for concurrent use, and one serves any
-// number of rules. It needs closing only if a rule has Prefetch.
+// number of rules. Close it at shutdown, so that its stores get what they still lack.
 type Limiter struct {
 	store      Store
 	fallback   *fallback
@@ -34,6 +34,8 @@ type Limiter struct {
 	refusals   refusalCache
 	shadowBans shadowBans
 	prefetcher *prefetcher
+	pools      *pools
+	outbox     outbox
 }
 
 // New returns a Limiter that counts in store or, if that is nil, in memory.
@@ -45,8 +47,19 @@ func New(store Store, opts Options) *Limiter {
 	l.waiters.room = waitroom.New[keyhash.ID](cmp.Or(max(opts.MaxWaiters, 0), defaultMaxWaiters))
 	l.waiters.lines, l.waiters.stopping = map[keyhash.ID]*line{}, make(chan struct{})
 	l.refusals.now = l.fallback.memory.now
-	l.prefetcher = newPrefetcher(l, opts)
+	age := agingClock(opts.Now)
+	l.prefetcher, l.pools = newPrefetcher(l, age), newPools(age)
 	return l
+}
+
+// agingClock returns the clock by which units that this process holds grow old. The store
+// may go by the system's clock or by now, so they age by both.
+func agingClock(now func() time.Time) func() int64 {
+	start := time.Now()
+	if now == nil {
+		return func() int64 { return time.Since(start).Microseconds() }
+	}
+	return func() int64 { return time.Since(start).Microseconds() + now().UnixMicro() }
 }
 
 // A Check requests units from one rule.
@@ -66,6 +79,22 @@ type Check struct {
 	// Metered makes Cost the first reservation of the result's [Meter], which Settle and
 	// Cancel leave alone. If less is left it takes that; a call that waits takes one unit.
 	Metered bool
+
+	spends int64 // for a Meter's later reservations, the units that its Spend needs
+}
+
+// least is the cost by which the call waits, is refused or begins a ban.
+func (c *Check) least() int64 {
+	if c.Metered {
+		return max(c.spends, 1)
+	}
+	return c.Cost
+}
+
+// fallsBack reports whether the process counts by itself while the store is down.
+func (c *Check) fallsBack() bool {
+	policy := c.Rule.OnStoreError
+	return policy == OnStoreErrorLocal || policy == OnStoreErrorDefault && !c.Metered && !c.Rule.hasPeriod()
 }
 
 // Allow takes one unit if there is room now, and never waits.
@@ -116,15 +145,6 @@ func (l *Limiter) takeAny(ctx context.Context, mayWait bool, checks []Check) (*D
 			return l.takePrefetched(ctx, mayWait, checks)
 		}
 	}
-	return l.takeFromStore(ctx, mayWait, checks)
-}
-
-func (l *Limiter) takeFromStore(ctx context.Context, mayWait bool, checks []Check) (*Decision, error) {
-	for i := range checks {
-		if checks[i].Metered {
-			return l.takeMetered(ctx, checks)
-		}
-	}
 	return l.take(ctx, mayWait, checks)
 }
 
@@ -161,6 +181,9 @@ func (l *Limiter) single(ctx context.Context, kind kind, rule *Rule, key string)
 	l.prefetcher.flush(ctx, rule, key)
 	tx := &Transaction{kind: kind, ops: []operation{l.newOperation(Check{Rule: rule, Key: key, Cost: 1})}}
 	op := &tx.ops[0]
+	if p := l.pools.find(&op.request); p != nil && kind == resetting {
+		_ = p.report(ctx, false) // or what was spent before the reset would count after it
+	}
 	op.usage = make([]Usage, len(rule.Limits))
 	if kind == inspecting {
 		l.fallback.repayFirst(ctx, tx.ops)
@@ -172,15 +195,22 @@ func (l *Limiter) single(ctx context.Context, kind kind, rule *Rule, key string)
 }
 
 func (l *Limiter) newOperation(c Check) operation {
-	op := operation{rule: c.Rule, id: keyhash.Sum(c.Rule.Scope, c.Rule.Name, c.Key), valueHash: redislink.ValueHash(c.Key), store: cmp.Or(c.Rule.Store, l.store), cost: c.Cost, reserve: c.Reserve, metered: c.Metered}
-	if c.Metered && c.Cost > 1 && c.Rule.Ban > 0 { // it can do with less
-		op.rule = c.Rule.withoutNewBans()
-	}
-	if c.Provisional && !c.Reserve && !c.Rule.Shadow {
+	op := operation{request: request{
+		rule: c.Rule, limiter: l, store: cmp.Or(c.Rule.Store, l.store), cost: c.least(), running: c.spends > 0,
+		id: keyhash.Sum(c.Rule.Scope, c.Rule.Name, c.Key), valueHash: redislink.ValueHash(c.Key),
+	}}
+	switch {
+	case c.Metered && c.Rule.Shadow: // it overdraws
+		op.most = op.cost
+	case c.Metered:
+		op.most = max(min(c.Cost, maxUnits), op.cost)
+	case c.Reserve:
+		op.reserve = true
+	case c.Provisional && !c.Rule.Shadow:
 		op.reserve, op.provisional, op.callerConfirms = true, true, true
 	}
 	// A memory store fails only when it is full, and a fallback would only double its cap.
-	if _, inMemory := op.store.(*MemoryStore); c.Rule.OnStoreError == OnStoreErrorLocal && !c.Rule.Shadow && !inMemory {
+	if _, inMemory := op.store.(*MemoryStore); c.fallsBack() && !c.Rule.Shadow && !inMemory {
 		op.seen = l.fallback.seen
 	}
 	return op

@@ -110,7 +110,7 @@ func (m *MemoryStore) sweep(now int64) bool {
 		return false
 	}
 	r := m.byExpiry[0]
-	if r.checkAt = r.expiry(); r.checkAt > now {
+	if r.checkAt = r.expiry() - r.skew; r.checkAt > now {
 		m.byExpiry.Put(r)
 	} else {
 		m.remove(r)
@@ -122,8 +122,8 @@ func (m *MemoryStore) sweep(now int64) bool {
 // the heap is left as it is: sweep moves the key when its old time comes.
 func (m *MemoryStore) keep(r *storedKey) {
 	r.changed = false
-	switch end := r.expiry(); {
-	case end <= r.now:
+	switch end := r.expiry() - r.skew; {
+	case end <= r.now-r.skew:
 		if r.InHeap() {
 			m.remove(r)
 		}

@@ -1,7 +1,6 @@
 package ratelimit
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -23,36 +22,37 @@ const (
 // ErrMeterClosed is the error of [Meter.Spend] after [Meter.Close].
 var ErrMeterClosed = errors.New("ratelimit: the meter is closed")
 
-// A Meter charges a running call for what it spends. It holds at most one
-// reservation, and asks the store only when that runs out. It is safe for
-// concurrent use, and must be closed.
+// A Meter charges a running call for what it spends. It holds units ahead of its
+// spending, and asks the store only when those run out. The store learns within a second
+// what has been spent. A Meter is safe for concurrent use, and must be closed.
 type Meter struct {
 	limiter *Limiter
 	life    context.Context
 	stop    context.CancelFunc
 
-	turn        sync.Mutex                  // guards the fields below, and is held while the store is asked
-	check       Check                       // of the later reservations, with the cost that the first asked for
-	current     func(context.Context) *Rule // set by Follow
-	reservation *operation                  // nil if there is none, or no store has counted it
-	size, drawn int64                       // of the reservation
-	spent       int64                       // in all
-	period      FinalCharge                 // what settled reservations have spent in the latest period
-	unsettled   error                       // the first settlement that failed
+	turn    sync.Mutex                  // guards the fields below, and is held while the store is asked
+	check   Check                       // of the later reservations, with the cost that the first asked for
+	current func(context.Context) *Rule // set by Follow
+	share   share
+	spent   int64 // in all
+	index   int   // of its check
+	units   int64 // spent in the latest period
+	basis   basis // of the latest of those
 
 	mu    sync.Mutex
 	final []FinalCharge
 }
 
-// newMeter takes over the reservation of check i from d.
-func (d *Decision) newMeter(i int, c Check, reserved int64) *Meter {
-	m := &Meter{
-		limiter: d.limiter, check: Check{Rule: c.Rule.forSpends(), Key: c.Key, Cost: c.Cost, Reserve: true, Metered: true},
-		period: FinalCharge{Check: i},
+// openMeters gives each Metered check of an admitted call its Meter.
+func (d *Decision) openMeters(checks []Check) {
+	for i := range checks {
+		if c := &checks[i]; c.Metered && c.spends == 0 {
+			m := &Meter{limiter: d.limiter, index: i, check: Check{Rule: c.Rule.forSpends(), Key: c.Key, Cost: c.Cost, Metered: true}}
+			m.life, m.stop = context.WithCancel(context.Background())
+			m.adopt(d, i, c.Cost, 0)
+			d.Results[i].Meter = m
+		}
 	}
-	m.life, m.stop = context.WithCancel(context.Background())
-	m.hold(d, i, reserved)
-	return m
 }
 
 // forSpends returns the rule for a Meter's later reservations. It has no ban, which
@@ -73,17 +73,33 @@ func (m *Meter) Follow(current func(context.Context) *Rule) {
 	m.current = current
 }
 
-func (m *Meter) hold(d *Decision, i int, size int64) {
-	m.size, d.reserved = size, d.reserved&^(1<<i)
-	at := slices.IndexFunc(d.charges, func(op *operation) bool { return op.index == i })
+// adopt takes over the units of check i from d, and spends some of them. Where no store
+// has counted the check, the Meter has size units for nothing.
+func (m *Meter) adopt(d *Decision, i int, size, units int64) {
+	at := slices.IndexFunc(d.charges, func(op *operation) bool { return int(op.index) == i })
 	if at < 0 {
+		m.share = share{left: max(size-units, 0)}
+		m.count(units, basis{})
 		return
 	}
-	m.reservation = d.charges[at]
+	op := d.charges[at]
 	d.charges = slices.Delete(d.charges, at, at+1)
-	if !m.reservation.finalCharge(0).PeriodEnd.Equal(m.period.PeriodEnd) {
+	var b basis
+	m.share, b = op.hold.pool.adopt(op, units)
+	d.Results[i].Reserved = op.taken
+	m.count(units, b)
+}
+
+// count notes units that have been drawn from the share.
+func (m *Meter) count(units int64, b basis) {
+	m.spent = min(m.spent+units, maxUnits)
+	if units == 0 || m.share.pool == nil || m.share.shadow {
+		return
+	}
+	if b.periodEnd != m.basis.periodEnd {
 		m.endPeriod()
 	}
+	m.units, m.basis = min(m.units+units, maxUsed), b
 }
 
 // Spend spends units, all or none. The Decision is nil if the reservation covered
@@ -91,9 +107,9 @@ func (m *Meter) hold(d *Decision, i int, size int64) {
 // unless it is Allowed. Nothing was spent after an error either.
 //
 // A Spend that fits succeeds even if ctx has ended, since the work may be done
-// already. One that only other calls' reservations keep out waits for the rule's
-// Wait, or else for 2 seconds, and the Meter's other Spends wait behind it. Bans
-// play no part.
+// already. If only other Meters' unspent units keep it out, they give those back: at once
+// in this process, and within a second in others. It waits for the rule's Wait, or else
+// for 2 seconds, and the Meter's other Spends wait behind it. Bans play no part.
 func (m *Meter) Spend(ctx context.Context, units int64) (*Decision, error) {
 	if units < 0 {
 		return nil, fmt.Errorf("%w units: %d is negative", ErrInvalid, units)
@@ -103,48 +119,67 @@ func (m *Meter) Spend(ctx context.Context, units int64) (*Decision, error) {
 	if m.life.Err() != nil {
 		return nil, ErrMeterClosed
 	}
-	short, wasShadow := units > m.size-m.drawn, m.check.Rule.Shadow
-	if short && m.current != nil {
+	if units == 0 || m.draw(units, false) {
+		return nil, nil
+	}
+	wasShadow := m.check.Rule.Shadow
+	if m.current != nil {
 		m.check.Rule = m.current(m.life).forSpends()
 	}
-	var d *Decision
-	if short && (!wasShadow || !m.check.Rule.Shadow) { // a shadow rule may not delay the call, so it overdraws
-		var err error
-		if d, err = m.renew(ctx, units); err != nil || !d.Allowed {
-			return d, err
-		}
+	if !m.check.Rule.Shadow {
+		return m.renew(ctx, units)
 	}
-	units = min(units, maxUnits)
-	m.drawn, m.spent = min(m.drawn+units, maxUnits), min(m.spent+units, maxUnits)
+	// A shadow rule may not delay or refuse the call, so it overdraws.
+	var d *Decision
+	if !wasShadow {
+		d, _ = m.renew(ctx, 0)
+	}
+	m.draw(min(units, maxUnits), true)
 	return d, nil
 }
 
-// renew replaces the reservation with one for at least units. It settles first, so
-// a call never waits while it holds part of the budget, for itself or for another.
+func (m *Meter) draw(units int64, overdraw bool) bool {
+	b, ok := m.share.draw(units, overdraw)
+	if ok {
+		m.count(units, b)
+	}
+	return ok
+}
+
+// renew replaces the share with a new one, and spends units of that. It lets go of the
+// former first, so a call never waits while it holds part of the budget.
 func (m *Meter) renew(ctx context.Context, units int64) (*Decision, error) {
-	m.settle(ctx)
-	least, most := []Check{m.check}, []Check{m.check}
-	least[0].Cost, most[0].Cost = units, m.nextSize(units)
-	if m.check.Rule.Shadow { // as in takeMetered
-		least[0].Cost, most[0].Cost = 1, 1
+	m.share.release()
+	l, checks := m.limiter, []Check{m.check}
+	checks[0].Cost, checks[0].spends = m.nextSize(units), max(units, 1)
+	d, err := l.take(context.WithoutCancel(ctx), false, checks)
+	if err == nil && !d.Allowed && d.onlyHeld && m.reclaim(d) {
+		d, err = l.take(context.WithoutCancel(ctx), false, checks)
 	}
-	d, err := m.limiter.recentRefusal(least)
-	if d == nil && err == nil {
-		d, err = m.limiter.takeMost(context.WithoutCancel(ctx), most, least)
-	}
-	if err == nil && !d.Allowed && ctx.Err() == nil {
+	if err == nil && !d.Allowed && ctx.Err() == nil && (d.onlyHeld || m.check.Rule.Wait > 0) {
 		waiting, cancel := context.WithCancel(ctx)
 		defer cancel()
 		defer context.AfterFunc(m.life, cancel)()
-		most = least
-		if d, err = m.limiter.take(waiting, true, least); err != nil && m.life.Err() != nil {
+		if d, err = l.take(waiting, true, checks); err != nil && m.life.Err() != nil {
 			err = ErrMeterClosed
 		}
 	}
 	if err == nil && d.Allowed {
-		m.hold(d, 0, most[0].Cost)
+		m.adopt(d, 0, checks[0].Cost, units)
+	} else if m.check.Rule.Shadow {
+		m.share = share{}
 	}
 	return d, err
+}
+
+// reclaim takes back what this process's other Meters hold of the key that refused d.
+func (m *Meter) reclaim(d *Decision) bool {
+	r := d.first.ops[0].request
+	if d.Results[0].Degraded {
+		r.store = m.limiter.fallback
+	}
+	p := m.limiter.pools.find(&r)
+	return p != nil && p.reclaim()
 }
 
 func (m *Meter) nextSize(units int64) int64 {
@@ -155,45 +190,36 @@ func (m *Meter) nextSize(units int64) int64 {
 	return max(min(size, maxUnits), units)
 }
 
-func (m *Meter) settle(ctx context.Context) {
-	op, drawn := m.reservation, m.drawn
-	m.reservation, m.size, m.drawn = nil, 0, 0
-	if op == nil {
-		return
-	}
-	m.unsettled = cmp.Or(m.unsettled, m.limiter.settle(ctx, []operation{op.settlement(drawn)}))
-	if drawn > 0 && !op.rule.Shadow {
-		check := m.period.Check
-		m.period = op.finalCharge(m.period.Units + drawn)
-		m.period.Check = check
-	}
-}
-
 func (m *Meter) endPeriod() {
-	if m.period.Units == 0 {
+	if m.units == 0 {
 		return
 	}
+	charge := FinalCharge{Check: m.index, Units: m.units}
+	charge.Time, charge.PeriodEnd = counting{m.basis.at, m.basis.periodEnd}.times()
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.final = append(m.final, m.period)
-	m.period.Units = 0
+	m.final, m.units = append(m.final, charge), 0
 }
 
-// Close gives back what is reserved and not spent, and ends a Spend that is waiting.
-// It works after ctx has ended. Its error, which a second Close does not repeat, is
-// that of any settlement that failed.
-func (m *Meter) Close(ctx context.Context) (err error) {
+// Close gives back what is held and not spent, and ends a Spend that is waiting. It works
+// after ctx has ended. After an error, the Limiter goes on trying to tell the store.
+func (m *Meter) Close(ctx context.Context) error {
 	m.stop()
 	m.turn.Lock()
 	defer m.turn.Unlock()
-	m.settle(ctx)
 	m.endPeriod()
-	err, m.unsettled = m.unsettled, nil
+	m.share.release()
+	p := m.share.pool
+	if m.share.pool = nil; p == nil {
+		return nil
+	}
+	err := p.report(context.WithoutCancel(ctx), false)
+	raisePanic(err)
 	return err
 }
 
 // Charges returns those that have become final since it was last called. There is
-// one for each period, once a reservation falls in another or the Meter is closed.
+// one for each period, once a unit is spent in another or the Meter is closed.
 func (m *Meter) Charges() (final []FinalCharge) {
 	m.mu.Lock()
 	defer m.mu.Unlock()

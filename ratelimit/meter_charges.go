@@ -19,9 +19,9 @@ type FinalCharge struct {
 type counting struct{ at, periodEnd int64 }
 
 func (s *state) counting(rule *Rule) counting {
-	c, longest := counting{at: s.at + s.skew}, rule.longest()
+	c, longest := counting{at: s.at}, rule.longest()
 	if end := s.counters[longest].periodEnd(); end > 0 && !rule.Limits[longest].Exempt {
-		c.periodEnd = end + s.skew
+		c.periodEnd = end
 	}
 	return c
 }
@@ -45,7 +45,7 @@ func (d *Decision) Charges() (charges []FinalCharge) {
 		}
 		var extra FinalCharge
 		if at, end := op.counted.times(); op.counted.at > 0 && !end.Equal(charge.PeriodEnd) {
-			extra, charge.Units = FinalCharge{Check: op.index, Units: op.final - op.cost, PeriodEnd: end, Time: at}, op.cost
+			extra, charge.Units = FinalCharge{Check: int(op.index), Units: op.final - op.cost, PeriodEnd: end, Time: at}, op.cost
 		}
 		for _, c := range [...]FinalCharge{charge, extra} {
 			if c.Units > 0 && !op.rule.Shadow {
@@ -58,7 +58,7 @@ func (d *Decision) Charges() (charges []FinalCharge) {
 
 // finalCharge returns units as counted at the time of the operation's charge.
 func (op *operation) finalCharge(units int64) FinalCharge {
-	c := FinalCharge{Check: op.index, Units: units, Time: time.UnixMicro(op.startAt).UTC()}
+	c := FinalCharge{Check: int(op.index), Units: units, Time: time.UnixMicro(op.startAt).UTC()}
 	if longest := op.rule.longest(); !op.rule.Limits[longest].Exempt {
 		c.PeriodEnd = op.usage[longest].PeriodEnd
 	}

@@ -2,8 +2,6 @@ package ratelimit
 
 import "time"
 
-// This file and period.lua are the same logic, and change together.
-//
 // A period is a fixed window whose end is given, by a calendar or by the calls. A
 // calendar's counter empties itself at its end. A billing period's stays as it is
 // until a call brings the next end.
@@ -65,14 +63,9 @@ func (r *Rule) hasPeriod() bool {
 	return false
 }
 
-// calendarEnd returns when the current period of a calendar limit ends.
-func (s *state) calendarEnd(l *Limit) int64 { return l.periodEnd(s.at+s.skew) - s.skew }
-
-func (s *state) calendarStart(l *Limit) int64 { return l.periodStart(s.at+s.skew) - s.skew }
-
 // inOtherZone reports whether c is open, and ends at another time than l's period.
 func (s *state) inOtherZone(c *counter, l *Limit) bool {
-	return l.Calendar != 0 && c.ends > s.at && c.ends != s.calendarEnd(l)
+	return l.Calendar != 0 && c.ends > s.at && c.ends != l.periodEnd(s.at)
 }
 
 // openPeriods begins the periods that are due by the counters' clock.
@@ -84,10 +77,10 @@ func (s *state) openPeriods(rule *Rule) {
 			s.renew(c, l.resetsAt())
 		default:
 			// A follower has gone on counting since its end, perhaps for longer than a period.
-			if n := len(c.entries); n > 0 && c.entries[n-1].to < s.calendarStart(l) {
+			if n := len(c.entries); n > 0 && c.entries[n-1].to < l.periodStart(s.at) {
 				c.used, c.entries = 0, c.entries[:0]
 			}
-			c.ends, s.changed = s.calendarEnd(l), true
+			c.ends, s.changed = l.periodEnd(s.at), true
 		}
 	}
 	if s.grants != nil {
@@ -100,7 +93,7 @@ func (s *state) renew(c *counter, next int64) {
 	if next == 0 {
 		return
 	}
-	next = min(next-s.skew, s.at-s.at%millisecond+maxSpan.Microseconds())
+	next = min(next, s.at-s.at%millisecond+maxSpan.Microseconds())
 	switch {
 	case c.ends == 0:
 		c.ends, s.changed = next, true
@@ -150,7 +143,7 @@ func (s *state) copyForPeriod(c *counter, l *Limit, strict bool) counter {
 	next := counter{per: l.length(), period: l.period()}
 	start := s.at - next.per
 	if l.Calendar != 0 {
-		start, next.ends = s.calendarStart(l), s.calendarEnd(l)
+		start, next.ends = l.periodStart(s.at), l.periodEnd(s.at)
 	}
 	// A billing period's start is not known, nor is the time of a fixed window's last charge.
 	unknown := l.Calendar == 0 || c.algorithm == FixedWindow && c.period == 0

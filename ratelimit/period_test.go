@@ -193,7 +193,7 @@ func TestRedisDecidesThePeriodWhateverOurClockSays(t *testing.T) {
 		// A key that was written before Redis's clock was set back goes by the later time.
 		ahead := state{now: time.Now().Add(3 * day).UnixMicro()}
 		ahead.at = ahead.now
-		expect.NoError(t, client.Set(t.Context(), store.link.Key(keyKind, rule.Name, newTestOp(rule, "ahead", 1).id), ahead.encode(), time.Hour).Err())
+		expect.NoError(t, client.Set(t.Context(), store.link.Key(keyKind, rule.Name, newTestOp(rule, "ahead", 1).id), ahead.encode(nil, 0), time.Hour).Err())
 		d, err := lim.Allow(t.Context(), rule, "ahead")
 		expect.NoError(t, err)
 		expect.Equal(t, "hours to the end", time.Until(d.Results[0].Limits[0].PeriodEnd).Round(time.Hour), 84*time.Hour)

@@ -27,8 +27,6 @@ const (
 	maxHotKeys, maxHotKeyLength = 10_000, 1024
 
 	sightingSlots = 4096
-	// prefetchTimeout ends a fetch, or the wait in Close, where a user's store hangs.
-	prefetchTimeout = 10 * time.Second
 )
 
 // A PrefetchEvent reports units that a Limiter has taken ahead of calls, or given back.
@@ -61,13 +59,8 @@ type counterName struct{ scope, rule, key string }
 
 func nameOf(rule *Rule, key string) counterName { return counterName{rule.Scope, rule.Name, key} }
 
-func newPrefetcher(l *Limiter, opts Options) *prefetcher {
-	start := time.Now()
-	p := &prefetcher{limiter: l, seed: maphash.MakeSeed(), now: func() int64 { return time.Since(start).Microseconds() }}
-	if opts.Now != nil { // the store may go by either clock, so a stock ages by both
-		p.now = func() int64 { return time.Since(start).Microseconds() + opts.Now().UnixMicro() }
-	}
-	return p
+func newPrefetcher(l *Limiter, now func() int64) *prefetcher {
+	return &prefetcher{limiter: l, seed: maphash.MakeSeed(), now: now}
 }
 
 // ObservePrefetch has f called, from any goroutine, for each [PrefetchEvent]. Calls may
@@ -80,14 +73,11 @@ func (p *prefetcher) report(e PrefetchEvent) {
 	}
 }
 
-// Close gives back the units that were prefetched and not used, so call it before closing
-// the store. Later calls work, and prefetch nothing. It fails only if a store hangs.
-func (l *Limiter) Close() error {
-	l.prefetcher.closed.Store(true)
-	ctx, cancel := context.WithTimeout(context.Background(), prefetchTimeout)
-	defer cancel()
+// close gives back the units that were not used. It fails only if a store hangs.
+func (p *prefetcher) close(ctx context.Context) error {
+	p.closed.Store(true)
 	var all sync.WaitGroup
-	for _, k := range l.prefetcher.keys.Range {
+	for _, k := range p.keys.Range {
 		all.Go(func() { k.(*hotKey).flush(ctx) })
 	}
 	if all.Wait(); ctx.Err() != nil {

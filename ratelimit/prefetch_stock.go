@@ -1,6 +1,9 @@
 package ratelimit
 
-import "context"
+import (
+	"context"
+	"errors"
+)
 
 // clockDrift is the part of a window that is left unused, in case the store's clock runs faster than ours.
 const clockDrift = 1000
@@ -18,13 +21,12 @@ type stock struct {
 // fallback, whose room is a guess.
 func (k *hotKey) fetch(ctx context.Context, c Check) (_ *stock, room int64) {
 	p := k.prefetcher
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), prefetchTimeout)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), backgroundTimeout)
 	defer cancel()
 	tx := &Transaction{kind: taking, ops: []operation{p.limiter.newOperation(c)}}
 	tx.ops[0].usage = make([]Usage, len(c.Rule.Limits))
-	p.limiter.fallback.repayFirst(ctx, tx.ops)
 	requestedAt := p.now()
-	op := &applyByStore(ctx, tx)[0]
+	op := &p.limiter.takeInStores(ctx, tx)[0]
 	if op.err != nil || !op.charged {
 		return nil, 0
 	}
@@ -58,7 +60,10 @@ func (s *stock) Apply(ctx context.Context, tx *Transaction) error {
 	for i := range tx.ops {
 		units += tx.ops[i].cost
 	}
-	return s.putBack(ctx, units)
+	if err := s.putBack(ctx, units); err != nil {
+		return errors.New(err.Error()) // the refund is sent again already, so its cause must not show
+	}
+	return nil
 }
 
 // putBack returns drawn units to the stock or, if that is gone, to the store.
@@ -82,7 +87,10 @@ func (s *stock) refund(ctx context.Context, units int64) error {
 	}
 	p, op := s.key.prefetcher, s.charge.settlement(0)
 	op.cost, op.startAt = units, s.refundTime()
-	err := p.limiter.settle(ctx, []operation{op})
+	var err error
+	if sent := &p.limiter.deliver(context.WithoutCancel(ctx), []operation{op})[0]; sent.err != nil {
+		err = &StoreError{Rule: op.rule, Err: sent.err}
+	}
 	p.report(PrefetchEvent{Rule: op.rule, Returned: units * bit(err == nil), Err: err})
 	return err
 }

@@ -103,7 +103,7 @@ func (l *Limiter) takeRest(ctx context.Context, mayWait bool, checks []Check, dr
 		d.addDraws(checks, draws, d.oneOp[:], d.fewUsages[:])
 		return d, nil
 	}
-	d, err = l.takeFromStore(ctx, mayWait, rest)
+	d, err = l.take(ctx, mayWait, rest)
 	for i := range draws {
 		if s := draws[i].stock; s != nil && (err != nil || !d.Allowed) {
 			_ = s.putBack(ctx, checks[i].Cost) // what cannot be given back counts
@@ -135,7 +135,7 @@ func (d *Decision) spread(draws []draw) {
 	}
 	d.Results, d.reserved = results, reserved
 	for _, op := range d.charges {
-		op.index = places[op.index]
+		op.index = uint8(places[op.index])
 	}
 }
 
@@ -159,7 +159,7 @@ func (d *Decision) addDraws(checks []Check, draws []draw, ops []operation, usage
 			ops = make([]operation, 1)
 		}
 		op := &ops[0]
-		op.rule, op.id, op.store, op.index = c.Rule, s.charge.id, s, i
+		op.rule, op.id, op.store, op.index = c.Rule, s.charge.id, s, uint8(i)
 		op.cost, op.charged, op.startAt, op.usage = c.Cost, true, s.charge.startAt, d.Results[i].Limits
 		d.charges, ops = append(d.charges, op), ops[1:]
 	}

@@ -8,11 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/redis/go-redis/v9"
 	"golang.org/x/time/rate"
-
-	"github.com/protoguard/protoguard/internal/testing/expect"
-	"github.com/protoguard/protoguard/internal/testing/redistest"
 )
 
 func pick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choices))] }
@@ -63,7 +59,7 @@ func TestMemoryTextAndLuaAgree(t *testing.T) {
 		r := rand.New(rand.NewPCG(seed, 1))
 		lua, _ := luaWorld(t, client)
 		apply := agreeing(t, seed, memoryWorld(t), textWorld(t), lua)
-		plain := seed%3 == 0 // mostly packed cells
+		plain := seed%3 == 0 // mostly plain calls on fixed windows
 		newRule := func(name string) *Rule {
 			if plain && r.IntN(8) > 0 {
 				return randomRule(r, name, FixedWindow)
@@ -96,7 +92,7 @@ func TestMemoryTextAndLuaAgree(t *testing.T) {
 					batch = append(batch, randomTransaction(r, rules, plain))
 				}
 			}
-			apply(now, batch)
+			applyAsSent(apply, now, batch)
 			for _, tx := range batch {
 				for _, op := range tx.ops {
 					if hint = op.delay; tx.kind == taking && op.charged {
@@ -248,31 +244,13 @@ func TestTokenBucketMatchesXTimeRate(t *testing.T) {
 }
 
 func TestMulDiv(t *testing.T) {
-	checkMulDiv(t, 10_000, mulDiv)
-	for name, rounds := range map[string]int{"miniredis": 20, "redis": 1000} {
-		t.Run(name, func(t *testing.T) {
-			client := redistest.Shared(t, name).Client(t)
-			script := redis.NewScript(withConstants(joinLua("counter"), true) + `
-				local q, r = counterModule().mulDiv(tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4]))
-				return {string.format('%d', q), string.format('%d', r)}`)
-			checkMulDiv(t, rounds, func(a, b, add, c int64) (int64, int64) {
-				results, err := script.Run(t.Context(), client, nil, a, b, add, c).Int64Slice()
-				expect.NoError(t, err)
-				return results[0], results[1]
-			})
-		})
-	}
-}
-
-func checkMulDiv(t *testing.T, rounds int, mulDiv func(a, b, add, c int64) (int64, int64)) {
-	t.Helper()
 	// Beyond 2^53: remainders that add up to exactly the divisor, and quotients around the bound.
 	cases := [][4]int64{
 		{1e15 + 1, 1001, 1, 1002}, {1e15 + 1, 17, 1, 6}, {1<<50 + 1, 17, 1<<10 - 17, 1 << 10},
 		{maxUnits, 30, 0, 10}, {maxUnits, 30, 10, 10}, {maxUnits - 1, 30, 29, 10}, {maxUnits, 41, 0, 10}, {maxUnits, 4, 0, 1},
 	}
 	r := rand.New(rand.NewPCG(1, 5))
-	for range rounds {
+	for range 10_000 {
 		cases = append(cases, [4]int64{r.Int64N(1 << r.IntN(52)), r.Int64N(1 << r.IntN(50)), r.Int64N(1 << 50), 1 + r.Int64N(1<<r.IntN(50))})
 	}
 	for _, numbers := range cases {

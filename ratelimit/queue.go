@@ -29,14 +29,14 @@ func (c *call) precharge(ctx context.Context, ops []operation, wait time.Duratio
 		}
 		if rule.exempt() < len(rule.Limits) {
 			again := c.retry(op)
-			again.rule, again.waitBudget = &rule, 0
+			again.rule, again.waitBudget, again.most = &rule, 0, min(again.most, again.cost)
 			tx.ops = append(tx.ops, again)
 		}
 	}
 	if len(tx.ops) == 0 {
 		return nil, nil
 	}
-	ops = applyByStore(ctx, tx)
+	ops = c.limiter.takeInStores(ctx, tx)
 	for i := range ops {
 		if ops[i].charged {
 			precharges = append(precharges, &ops[i])

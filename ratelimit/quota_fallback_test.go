@@ -15,7 +15,7 @@ import (
 )
 
 func quota(limit ratelimit.Limit) *ratelimit.Rule {
-	return &ratelimit.Rule{Name: "rule", Limits: []ratelimit.Limit{limit}}
+	return &ratelimit.Rule{Name: "rule", Limits: []ratelimit.Limit{limit}, OnStoreError: ratelimit.OnStoreErrorLocal}
 }
 
 func grant(t *testing.T, lim *ratelimit.Limiter, rule *ratelimit.Rule, id string, units int64) ratelimit.Adjusted {
@@ -98,11 +98,11 @@ func TestAnOutageAdmitsNoCostThatNeedsAGrant(t *testing.T) {
 	store := newMapStore()
 	store.fail(errDown)
 	lim := ratelimit.New(store, ratelimit.Options{})
-	for policy := range ratelimit.OnStoreErrorRefuse + 1 {
+	for policy := range ratelimit.OnStoreErrorLocal + 1 {
 		window, month := newRule(ratelimit.FixedWindow, 0, time.Hour), quota(ratelimit.Limit{Calendar: ratelimit.CalendarMonth})
 		window.OnStoreError, month.OnStoreError = policy, policy
 		expect.Equal(t, "the verdict", take(t, lim, false, one(window)).Results[0].Verdict, ratelimit.TooCostly)
-		if d, err := lim.Take(t.Context(), one(month)); (err != nil) != (policy == ratelimit.OnStoreErrorRefuse) || err == nil && d.Allowed {
+		if d, err := lim.Take(t.Context(), one(month)); (err != nil) != (policy == ratelimit.OnStoreErrorRefuse || policy == ratelimit.OnStoreErrorDefault) || err == nil && d.Allowed {
 			t.Errorf("policy %d: %+v, %v", policy, d, err)
 		}
 		_, err := lim.Adjust(t.Context(), month, "", ratelimit.Adjustment{ID: "id", Kind: ratelimit.Grant, Units: 1})

@@ -40,7 +40,7 @@ func TestMemoryTextAndLuaAgreeOnQuotas(t *testing.T) {
 		r, now := rand.New(rand.NewPCG(seed, 12)), int64(startOfTests)
 		lua, prefix := luaWorld(t, client)
 		apply := agreeing(t, seed, memoryWorld(t), textWorld(t), lua)
-		wait := pick(r, 0, 3*time.Hour) // of every version, since runLua does not send a transaction again
+		wait := pick(r, 0, 3*time.Hour)
 		rules := []*Rule{randomQuota(r, "a", wait, now), randomQuota(r, "b", wait, now)}
 		former := slices.Clone(rules)
 		var open []operation
@@ -92,12 +92,9 @@ func TestMemoryTextAndLuaAgreeOnQuotas(t *testing.T) {
 			}
 			key := prefix + batch[0].ops[0].id.String()
 			before, sent := client.Get(t.Context(), key).Val(), cloneBatch(batch)
-			apply(now, batch)
-			if tx := sent[0]; !client.fastPath && len(sent) == 1 && len(tx.ops) == 1 {
-				writes, err := tx.Run(time.UnixMicro(now), []string{before})
-				if got := client.Get(t.Context(), key).Val(); err != nil || len(writes) > 0 && writes[0].Value != "" && got != writes[0].Value {
-					t.Fatalf("seed %d, rule %+v, from %s:\n got %s\nwant %v, %v", seed, rule, before, got, writes, err)
-				}
+			applyAsSent(apply, now, batch)
+			if tx := sent[0]; len(sent) == 1 && len(tx.ops) == 1 {
+				wantStored(t, client, prefix, now, before, tx)
 			}
 			for _, tx := range batch {
 				if tx.kind == taking && tx.ops[0].charged {

@@ -5,7 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"slices"
+	"math/rand/v2"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -13,6 +14,7 @@ import (
 
 	"github.com/protoguard/protoguard/internal/keyhash"
 	"github.com/protoguard/protoguard/internal/redislink"
+	"github.com/protoguard/protoguard/internal/retry"
 )
 
 // RedisOptions configures a [RedisStore]. The zero value is ready to use.
@@ -29,90 +31,155 @@ type RedisOptions struct {
 	// WithRecordedPartitions. Every store in a namespace needs the same number.
 	Partitions         int
 	RecordedPartitions bool
+	// AllowEviction is as interceptor.WithEvictionAllowed. Without it, calls on a quota fail
+	// while Redis is seen to evict keys. A quota is a rule with a Calendar or ResetsAt, or a Metered check.
+	AllowEviction bool
 }
 
 // A RedisStore keeps counters in Redis, for all replicas. Concurrent calls share
 // round trips. It is safe for concurrent use.
 type RedisStore struct {
-	link   *redislink.Link
-	lua    string
-	latest atomic.Pointer[keyspace]
-	skew   atomic.Int64 // how far Redis's clock was ahead of ours, when that last mattered
+	link          *redislink.Link
+	lua           string
+	allowEviction bool
+	latest        atomic.Pointer[keyspace]
+	skew          atomic.Int64 // how far Redis's clock was last ahead of ours
+	closed        chan struct{}
+	close         func() error
 }
 
 // NewRedisStore returns a store on a single node, a Sentinel deployment or a
 // Cluster. It succeeds while Redis is down.
 func NewRedisStore(client redis.UniversalClient, opts RedisOptions) (*RedisStore, error) {
-	return newRedisStore(client, opts, true)
-}
-
-func newRedisStore(client redis.UniversalClient, opts RedisOptions, fastPath bool) (*RedisStore, error) {
 	link, err := redislink.Open(client, redislink.Options{
 		Namespace: opts.Namespace, Timeout: opts.Timeout, Logger: opts.Logger, Partitions: opts.Partitions, RecordedPartitions: opts.RecordedPartitions,
 	})
 	if err != nil {
 		return nil, fmt.Errorf("ratelimit: %w", err)
 	}
-	return &RedisStore{link: link, lua: batchScript(fastPath)}, nil
+	s := &RedisStore{link: link, lua: batchScript(), allowEviction: opts.AllowEviction, closed: make(chan struct{})}
+	s.close = sync.OnceValue(func() error {
+		defer close(s.closed)
+		return link.Close()
+	})
+	return s, nil
 }
 
 // Close stops the store's goroutines. It leaves the client open.
-func (s *RedisStore) Close() error { return s.link.Close() }
+func (s *RedisStore) Close() error { return s.close() }
+
+// A call that finds its key latched asks again after a pause.
+const firstLatchPause, lastLatchPause = 500 * time.Microsecond, 8 * time.Millisecond
 
 // Apply implements [Store]. On Cluster, keys in different slots are decided apart.
 func (s *RedisStore) Apply(ctx context.Context, tx *Transaction) error {
-	keys, err := s.keyspace(ctx)
-	if err != nil {
+	if !s.allowEviction && tx.takesFromQuota() {
+		if err := s.link.CheckEviction(ctx); err != nil {
+			return err
+		}
+	}
+	var giveUp time.Time
+	for pause := firstLatchPause; ; {
+		keys, err := s.keyspace(ctx)
+		if err != nil {
+			return notSent(err)
+		}
+		slotOf := func(op *operation) int { return keys.slot(&op.request) }
+		slot := slotOf(&tx.ops[0])
+		for i := 1; i < len(tx.ops); i++ {
+			if slotOf(&tx.ops[i]) != slot {
+				applySplit(ctx, tx, slotOf, s.applyPart)
+				return nil
+			}
+		}
+		switch err = keys.send(ctx, tx, slot); {
+		case err == nil:
+			s.applyLeftOut(ctx, tx)
+			return nil
+		case errors.Is(err, errLatched):
+			if giveUp.IsZero() {
+				giveUp = time.Now().Add(s.link.MaxWait())
+			}
+			if time.Now().After(giveUp) {
+				return notSent(fmt.Errorf("%w: %w", ErrOverloaded, err))
+			}
+			if !retry.Sleep(ctx, pause/2+rand.N(pause)) {
+				return notSent(ctx.Err())
+			}
+			pause = min(2*pause, lastLatchPause)
+		case errors.Is(err, errMoved) && s.link.Outdated(ctx, keys.Partitioning):
+		case (errors.Is(err, errCorrupt) || errors.Is(err, errMoved)) && !tx.kind.adjusts() && len(tx.ops) > 1:
+			// Redis changed nothing, and the other keys may be sound.
+			applySplit(ctx, tx, func(op *operation) keyhash.ID { return op.id }, s.applyPart)
+			return nil
+		case errors.Is(err, errMoved):
+			return notSent(err)
+		default:
+			return err
+		}
+	}
+}
+
+func (tx *Transaction) takesFromQuota() bool {
+	for i := range tx.ops {
+		if op := &tx.ops[i]; tx.kind == taking && !op.rule.Shadow && (op.most > 0 || op.rule.hasPeriod()) {
+			return true
+		}
+	}
+	return false
+}
+
+func notSent(err error) error {
+	if errors.Is(err, redislink.ErrNotSent) {
 		return err
 	}
-	// An adjustment's keys share a slot, and change together.
-	slot, whole := keys.slot(&tx.ops[0]), tx.kind.adjusts()
-	if !whole && slices.ContainsFunc(tx.ops[1:], func(op operation) bool { return keys.slot(&op) != slot }) {
-		applySplit(ctx, tx, keys.slot, s.applyPart)
-		return nil
-	}
-	switch err := s.send(ctx, keys, tx, slot); {
-	case keys.outdated(ctx, tx, err):
-		return s.Apply(ctx, tx)
-	case (errors.Is(err, errCorrupt) || errors.Is(err, errMoved)) && !whole && len(tx.ops) > 1:
-		// Redis changed nothing, and the other keys may be sound.
-		applySplit(ctx, tx, func(op *operation) keyhash.ID { return op.id }, s.applyPart)
-		return nil
-	default:
-		return err
-	}
+	return fmt.Errorf("%w: %w", redislink.ErrNotSent, err)
 }
 
 func (s *RedisStore) applyPart(ctx context.Context, part *Transaction) []operation {
-	return part.outcome(s.Apply(ctx, part))
+	return part.applyTo(ctx, s)
 }
 
-func (s *RedisStore) send(ctx context.Context, keys *keyspace, tx *Transaction, slot int) error {
-	route := redislink.Route{Slot: slot, Weight: len(tx.ops), Urgent: tx.kind == settling}
-	err := s.do(ctx, keys, tx, route)
-	// Only a settlement that surely did not run can be sent again.
-	if tx.kind == settling && !tx.once && errors.Is(err, redislink.ErrNotSent) {
-		again := &Transaction{kind: settling, ops: slices.Clone(tx.ops)}
-		s.link.Retry(func(ctx context.Context) bool {
-			err := s.do(ctx, keys, again, route)
-			if keys.outdated(ctx, again, err) {
-				_ = s.Apply(ctx, again) // which has retries of its own
-			}
-			return !errors.Is(err, redislink.ErrNotSent)
-		})
-	}
-	return err
-}
-
-// undo gives back what Redis charged for a caller who no longer waited for it.
-func (s *RedisStore) undo(late *Transaction) {
-	tx := &Transaction{kind: settling}
-	for i := range late.ops {
-		if op := &late.ops[i]; late.kind == taking && op.charged {
-			tx.ops = append(tx.ops, op.settlement(0))
+// applyLeftOut applies the shadow rules that need a transaction of their own.
+func (s *RedisStore) applyLeftOut(ctx context.Context, tx *Transaction) {
+	for i := range tx.ops {
+		if op := &tx.ops[i]; op.again {
+			op.again = false
+			*op = s.applyPart(ctx, &Transaction{kind: tx.kind, ops: []operation{*op}})[0]
 		}
 	}
-	if len(tx.ops) > 0 {
-		_ = s.Apply(context.Background(), tx) // what cannot be given back counts
+}
+
+// send runs the transaction on Redis once. After an error that leaves it in doubt,
+// followUp gets the transaction.
+func (k *keyspace) send(ctx context.Context, tx *Transaction, slot int) error {
+	if err := k.move(ctx, tx); err != nil {
+		return err
 	}
+	tx.err, tx.rewrite = nil, nil
+	if err := k.batcher.Do(ctx, tx, redislink.Route{Slot: slot, Weight: len(tx.ops), Urgent: tx.kind == settling}); err != nil {
+		if !errors.Is(err, redislink.ErrNotSent) && ctx.Err() == nil {
+			tx.expectFollowUp()
+		}
+		return err
+	}
+	w := tx.rewrite
+	if w == nil {
+		return tx.err
+	}
+	var err error
+	select {
+	case <-w.done:
+		if err = w.err; err == nil {
+			return tx.err
+		}
+		if errors.Is(err, redislink.ErrNotSent) || errors.Is(err, errLatched) || errors.Is(err, errMoved) {
+			return err
+		}
+	case <-ctx.Done():
+		err = ctx.Err()
+	}
+	tx.expectFollowUp()
+	go followUp(tx, redislink.Ran)
+	return err
 }

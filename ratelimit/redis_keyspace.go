@@ -2,7 +2,8 @@ package ratelimit
 
 import (
 	"context"
-	"errors"
+	"sync/atomic"
+	"time"
 
 	"github.com/protoguard/protoguard/internal/redislink"
 )
@@ -13,6 +14,8 @@ type keyspace struct {
 	*redislink.Partitioning
 	link    *redislink.Link
 	batcher *redislink.Batcher[*Transaction]
+	skew    *atomic.Int64
+	closed  <-chan struct{}
 }
 
 func (s *RedisStore) keyspace(ctx context.Context) (*keyspace, error) {
@@ -25,51 +28,69 @@ func (s *RedisStore) keyspace(ctx context.Context) (*keyspace, error) {
 		if latest != nil && latest.Partitioning == p {
 			return latest, nil
 		}
-		prefix := func(name string) string { return s.link.Prefix(keyKind, name) }
-		s.latest.CompareAndSwap(latest, &keyspace{Partitioning: p, link: s.link, batcher: redislink.NewBatcher(s.link, redislink.Program[*Transaction]{
-			Lua: s.lua, Decode: decodeBatch, Late: s.undo,
-			Encode: func(txs []*Transaction, keys []string, args []any) ([]string, []any) {
-				return encodeBatch(txs, prefix, p, keys, args)
-			},
-		})})
+		k := &keyspace{Partitioning: p, link: s.link, skew: &s.skew, closed: s.closed}
+		k.batcher = redislink.NewBatcher(s.link, redislink.Program[*Transaction]{
+			Lua: s.lua, Encode: k.encode, Decode: k.decode, Late: followUp, Resolve: true,
+		})
+		s.latest.CompareAndSwap(latest, k)
 	}
 }
 
-func (k *keyspace) slot(op *operation) int {
-	if !k.link.Clustered() {
-		return 0
+func (k *keyspace) encode(txs []*Transaction, keys []string, args []any) ([]string, []any) {
+	var name, prefix string
+	appendName := func(out []byte, r *request) []byte {
+		if r.rule.Name != name {
+			name, prefix = r.rule.Name, k.prefix(r.rule.Name)
+		}
+		return r.appendName(out, prefix, k.Tag(r.valueHash))
 	}
-	if tag := k.Tag(op.valueHash); tag != "" {
-		return k.link.Slot(tag)
-	}
-	return k.link.Slot(k.link.Key(keyKind, op.rule.Name, op.id))
+	return encodeBatch(txs, time.Now().UnixMicro()+k.skew.Load(), appendName, keys, args)
 }
 
-// move brings the transaction's keys from their previous partitions, while there are such.
-func (k *keyspace) move(ctx context.Context, tx *Transaction) error {
-	if k.Move == nil {
-		return nil
+func (k *keyspace) decode(txs []*Transaction, reply string) error {
+	now, rewrites, err := decodeBatch(txs, reply)
+	if err != nil {
+		return err
 	}
-	for i := range tx.ops {
-		op := &tx.ops[i]
-		name := func(tag string) string {
-			if tag == "" && tx.kind.adjusts() && i == 1 { // as in batch.appendKeys
-				tag = "{" + k.link.Key(keyKind, op.rule.Name, tx.ops[0].id) + "}"
-			}
-			return k.link.Key(keyKind, op.rule.Name, op.id) + tag
-		}
-		if err := k.link.MoveKey(ctx, k.Move, name(k.Move.Tag(op.valueHash)), name(k.Tag(op.valueHash)), false); err != nil {
-			return err
-		}
+	k.skew.Store(now - time.Now().UnixMicro())
+	for _, w := range rewrites {
+		go w.commit(k)
 	}
 	return nil
 }
 
-// outdated reports whether err came from a key that has moved, and if so readies tx to be applied again.
-func (k *keyspace) outdated(ctx context.Context, tx *Transaction, err error) bool {
-	if !errors.Is(err, errMoved) || !k.link.Outdated(ctx, k.Partitioning) {
-		return false
+func (k *keyspace) prefix(rule string) string { return k.link.Prefix(keyKind, rule) }
+
+// appendName appends the key's name in Redis, given its partition's tag.
+func (r *request) appendName(out []byte, prefix, tag string) []byte {
+	out = r.id.Append(append(out, prefix...))
+	if tag == "" && r.beside != nil {
+		return append(r.beside.Append(append(append(out, '{'), prefix...)), '}')
 	}
-	tx.err = nil
-	return true
+	return append(out, tag...)
+}
+
+func (k *keyspace) name(r *request, tag string) string {
+	return string(r.appendName(make([]byte, 0, 128), k.prefix(r.rule.Name), tag))
+}
+
+func (k *keyspace) slot(r *request) int {
+	if !k.link.Clustered() {
+		return 0
+	}
+	if tag := k.Tag(r.valueHash); tag != "" {
+		return k.link.Slot(tag)
+	}
+	return k.link.Slot(k.name(r, ""))
+}
+
+// move brings the transaction's keys from their previous partitions, while there are such.
+func (k *keyspace) move(ctx context.Context, tx *Transaction) error {
+	for i := 0; k.Move != nil && i < len(tx.ops); i++ {
+		r := &tx.ops[i].request
+		if err := k.link.MoveKey(ctx, k.Move, k.name(r, k.Move.Tag(r.valueHash)), k.name(r, k.Tag(r.valueHash)), false); err != nil {
+			return err
+		}
+	}
+	return nil
 }

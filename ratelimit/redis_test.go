@@ -253,3 +253,18 @@ func TestKeysSpreadOverTheCluster(t *testing.T) {
 		return nil
 	}))
 }
+
+func TestAQuotaIsRefusedOnARedisThatEvicts(t *testing.T) {
+	client := redistest.Start(t).Client(t)
+	expect.NoError(t, errors.Join(client.ConfigSet(t.Context(), "maxmemory-policy", "volatile-lru").Err(), client.ConfigSet(t.Context(), "maxmemory", "1gb").Err()))
+	for _, allowed := range []bool{false, true} {
+		store, err := ratelimit.NewRedisStore(client, ratelimit.RedisOptions{AllowEviction: allowed, Timeout: 20 * time.Second})
+		expect.NoError(t, err)
+		lim := ratelimit.New(store, ratelimit.Options{})
+		take(t, lim, true, one(named("plain", newRule(ratelimit.FixedWindow, 5, time.Hour))))
+		if _, err := lim.Take(t.Context(), one(yearly(5, ratelimit.OnStoreErrorLocal))); (err == nil) != allowed {
+			t.Errorf("with AllowEviction %v: %v", allowed, err)
+		}
+		expect.NoError(t, store.Close())
+	}
+}

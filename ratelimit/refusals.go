@@ -56,7 +56,7 @@ func (r *refusalCache) lookup(d *Decision) cacheMiss {
 		return cacheMiss{}
 	}
 	for i := range ops {
-		if _, remote := ops[i].store.(*RedisStore); !remote {
+		if _, inMemory := ops[i].store.(*MemoryStore); inMemory {
 			return cacheMiss{}
 		}
 		slot += slotOf(ops[i].id)
@@ -97,7 +97,7 @@ func (r *refusalCache) lookup(d *Decision) cacheMiss {
 }
 
 func sameRequest(a, b operation) bool {
-	return a.id == b.id && a.cost == b.cost && a.metered == b.metered && a.store == b.store && a.rule.decidesLike(b.rule)
+	return a.id == b.id && a.cost == b.cost && (a.most > 0) == (b.most > 0) && a.store == b.store && a.rule.decidesLike(b.rule)
 }
 
 // remember caches d, which took one round, if Redis refused it.
@@ -110,6 +110,9 @@ func (r *refusalCache) remember(m cacheMiss, d *Decision) {
 			m.slot.CompareAndSwap(known, nil)
 		}
 		return
+	}
+	if slices.ContainsFunc(d.first.ops, func(op operation) bool { return !op.inRedis }) {
+		return // nothing is known of how a user's store changes
 	}
 	m.slot.Store(&refusal{
 		cacheMiss: m, ops: d.first.ops, results: slices.Clone(d.Results), retryAfter: d.RetryAfter, repliedAt: r.now(),

@@ -11,18 +11,17 @@ import (
 )
 
 const (
-	repayInterval, repayTimeout = 100 * time.Millisecond, 10 * time.Second
-	// How many keys maintain repays at once: few while the store may still be down,
-	// and then up to a full batch.
-	firstRepayments, maxRepayments = 4, 256
-	sweepPerLock                   = 1024
+	repayInterval = 100 * time.Millisecond
+	// A RedisStore that is down fails at once. A user's store may not, so it is asked ever less often.
+	maxRepayPause = time.Minute
+	// So many keys are tried to see whether a store is back, before all the others are.
+	probes       = 4
+	sweepPerLock = 1024
 )
 
 // A debt is what the fallback has admitted on a key, and its store has yet to count.
 type debt struct {
-	valueHash uint32
-	rule      *Rule
-	store     Store
+	key request
 	// known is the key as its store has it. It ages as the fallback's state does, so
 	// the difference between them is what was admitted here and still counts.
 	known   state
@@ -87,7 +86,7 @@ func (f *fallback) startPayment(ctx context.Context, r *storedKey) *payment {
 	}
 	p := &payment{done: make(chan struct{})}
 	r.debt.payment = p
-	key := operation{rule: r.debt.rule, id: r.id, valueHash: r.debt.valueHash, store: r.debt.store, seen: f.seen}
+	key := operation{request: r.debt.key}
 	go func() {
 		defer close(p.done)
 		p.err = f.pay(ctx, r, key)
@@ -108,19 +107,22 @@ func (f *fallback) startPayment(ctx context.Context, r *storedKey) *payment {
 // fallback, so that the next outage starts from there. The caller holds f.memory.mu.
 func (f *fallback) catchUp(r *storedKey, rule *Rule) {
 	var seen state
-	found := f.seen.restore(r.id, r.debt.store, &seen)
+	found := f.seen.restore(r.id, r.debt.key.store, &seen)
 	now, known, longest := f.memory.now(), &r.debt.known, rule.longest()
-	seen.refresh(rule, now, false)
+	seen.refresh(rule, now+seen.skew, false)
+	now += r.skew
 	for _, s := range []*state{known, &r.state} {
 		s.refresh(rule, now, false)
 		if c, end := &s.counters[longest], seen.counters[longest].ends; c.period == billingPeriod && c.ends <= s.at && end > 0 {
-			s.renew(c, end+seen.skew) // another replica may have renewed it
+			s.renew(c, end) // another replica may have renewed it
 			s.openPeriods(rule)
 		}
 	}
-	if a, b := &seen.counters[longest], &known.counters[longest]; a.period == billingPeriod &&
-		a.ends+seen.skew != b.ends+known.skew && min(a.ends, b.ends) <= now {
+	if a, b := &seen.counters[longest], &known.counters[longest]; a.period == billingPeriod && a.ends != b.ends && min(a.ends, b.ends) <= now {
 		a.used, found = 0, false // one of them has missed a renewal
+	}
+	if seen.bannedUntil > 0 {
+		seen.bannedUntil += r.skew - seen.skew
 	}
 	r.bannedUntil = max(r.bannedUntil, seen.bannedUntil)
 	for i := range rule.Limits {
@@ -130,7 +132,7 @@ func (f *fallback) catchUp(r *storedKey, rule *Rule) {
 		}
 	}
 	if found && seen.counters[longest].used == known.counters[longest].used { // or else a payment is in doubt
-		r.adoptGrants(rule, seen.grants.shifted(seen.skew-r.skew))
+		r.adoptGrants(rule, seen.grants)
 	}
 }
 
@@ -139,7 +141,7 @@ func (r *storedKey) adoptGrants(rule *Rule, stored *grants) {
 	known, ours, owed, longest := &r.debt.known, r.grants, r.owedToGrants(), rule.longest()
 	known.grants, r.grants = stored, stored.clone()
 	if r.grants.spend(owed); r.grants != nil && ours != nil {
-		r.grants.formerDrawn, r.grants.formerEnd = ours.formerDrawn, ours.formerEnd
+		r.grants.formerDrawn, r.grants.formerRoom, r.grants.formerEnd = ours.formerDrawn, ours.formerRoom, ours.formerEnd
 	}
 	r.account(rule, longest, min(known.counters[longest].used, r.counters[longest].used), false)
 }
@@ -149,34 +151,28 @@ func (r *storedKey) owedToGrants() int64 {
 	return max(r.debt.known.grants.unspent()-r.grants.unspent(), 0)
 }
 
-// pay adds the debt to the store. It is never sent twice: a payment that may have
-// arrived counts as made.
+// pay adds the debt to the store. A payment counts as made once it is sent: Redis gets it
+// in the end, and a user's store that fails may have applied it.
 func (f *fallback) pay(ctx context.Context, r *storedKey, key operation) error {
-	// First check with a read that the store is back, since a failed write is not repeated.
-	look := key
-	look.usage = make([]Usage, len(key.rule.Limits))
-	if err := key.store.Apply(ctx, &Transaction{kind: inspecting, ops: []operation{look}}); err != nil {
+	look := &Transaction{kind: inspecting, ops: []operation{key.withoutOutcome()}}
+	if err := look.applyTo(ctx, key.store)[0].err; err != nil { // it is not back yet
 		return err
 	}
 	f.memory.mu.Lock()
 	if key.rule.hasPeriod() { // the read may have shown a renewal
 		f.catchUp(r, key.rule)
 	}
-	charges, skew := r.repayments(key, f.memory.now()), r.skew
+	charges := r.repayments(key, f.memory.now())
 	f.memory.mu.Unlock()
 
-	// A charge that its caller interrupted might be lost, so only a user's store that hangs ends it.
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), repayTimeout)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), backgroundTimeout)
 	defer cancel()
 	for _, charge := range charges {
-		err := key.store.Apply(ctx, &Transaction{kind: settling, ops: []operation{charge}, once: true})
-		if !errors.Is(err, redislink.ErrNotSent) {
-			f.memory.mu.Lock()
-			r.debt.known.refresh(charge.rule, f.memory.now(), false)
-			charge.periodEnd -= skew * bit(charge.periodEnd > 0)
-			r.debt.known.settle(&charge)
-			f.memory.mu.Unlock()
-		}
+		err := key.limiter.deliver(ctx, []operation{charge})[0].err
+		f.memory.mu.Lock()
+		r.debt.known.refresh(charge.rule, f.memory.now()+r.skew, false)
+		r.debt.known.settle(&charge)
+		f.memory.mu.Unlock()
 		if err != nil {
 			return err
 		}
@@ -209,28 +205,38 @@ func (r *storedKey) repayments(key operation, now int64) (charges []operation) {
 	return charges
 }
 
-// A sumOwed is the debt to one limit. If that has a period, its end is by the store's clock.
+// A sumOwed is the debt to one limit.
 type sumOwed struct{ units, periodEnd int64 }
 
 // owed returns the debt for each of the rule's limits. It leaves out what running
 // calls have reserved, and reports whether they or queued ones may yet add to it.
 func (r *storedKey) owed(rule *Rule, now int64) (owed [maxLimits]sumOwed, open bool) {
+	now += r.skew
 	r.refresh(rule, now, false)
 	r.debt.known.refresh(rule, now, false)
-	open = r.at > now
+	open = r.at > now || slices.ContainsFunc(r.holds, func(h hold) bool { return h.leaseEnd > now && r.debt.known.holdOf(h.owner) < 0 })
 	for i := range rule.Limits {
 		held := r.counters[i].held(now)
 		open = open || held > 0
 		owed[i].units = min(max(r.counters[i].used-held-r.debt.known.counters[i].used, 0), maxUnits)
 		if end := r.counters[i].ends; end > 0 && owed[i].units > 0 {
-			owed[i].periodEnd = end + r.skew
+			owed[i].periodEnd = end
 		}
 	}
 	return owed, open
 }
 
-// maintain frees the keys that have expired, and repays those in Redis whether or not
-// they are called again. It reports whether any remain.
+// unitsOwed is the debt of the limit that is owed most.
+func (r *storedKey) unitsOwed(now int64) (units int64, open bool) {
+	owed, open := r.owed(r.debt.key.rule, now)
+	for _, sum := range owed {
+		units = max(units, sum.units)
+	}
+	return units + r.owedToGrants(), open
+}
+
+// maintain frees the keys that have expired, and repays the others whether or not they
+// are called again. It reports whether any remain.
 func (f *fallback) maintain() bool {
 	m := f.memory
 	for more := true; more; {
@@ -240,8 +246,15 @@ func (f *fallback) maintain() bool {
 		}
 		m.mu.Unlock()
 	}
-	for n := firstRepayments; f.repaySome(n); {
-		n = min(2*n, maxRepayments)
+	if now := time.Now(); !now.Before(f.repayAt) {
+		ctx, cancel := context.WithTimeout(context.Background(), backgroundTimeout)
+		defer cancel()
+		if err := f.repayAll(ctx); err == nil || errors.Is(err, redislink.ErrNotSent) {
+			f.pause = 0
+		} else {
+			f.pause = min(2*f.pause+repayInterval, maxRepayPause)
+		}
+		f.repayAt = now.Add(f.pause)
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -249,26 +262,63 @@ func (f *fallback) maintain() bool {
 	return f.inUse.Load()
 }
 
-// repaySome tries n keys, and reports whether any has left the fallback. It leaves
-// a user's store alone, since nothing tells when that has been closed.
-func (f *fallback) repaySome(n int) (progress bool) {
+// repayAll repays every key, if a few of them show that their store is back.
+func (f *fallback) repayAll(ctx context.Context) error {
 	m := f.memory
-	payments := map[*storedKey]*payment{}
+	var sample []*storedKey
 	m.mu.Lock()
-	size := len(m.byExpiry)
-	first := rand.N(size + 1)
-	for i := range min(n, size) {
-		r := m.byExpiry[(first+i)%size]
-		if _, inRedis := r.debt.store.(*RedisStore); inRedis {
-			payments[r] = f.startPayment(context.Background(), r)
-		}
+	for range min(len(m.byExpiry), probes) {
+		sample = append(sample, m.byExpiry[rand.N(len(m.byExpiry))])
 	}
 	m.mu.Unlock()
-	for r, p := range payments {
-		<-p.done
-		m.mu.Lock()
-		progress = progress || !r.InHeap()
-		m.mu.Unlock()
+	if err := f.repay(ctx, sample, true); err != nil {
+		return err
 	}
-	return progress
+	for keys := range slices.Chunk(f.keys(), atOnce) {
+		_ = f.repay(ctx, keys, false) // the next round tries again
+	}
+	return nil
+}
+
+func (f *fallback) keys() []*storedKey {
+	f.memory.mu.Lock()
+	defer f.memory.mu.Unlock()
+	return slices.Clone(f.memory.byExpiry)
+}
+
+// repay fails if every payment does. Unless it is to probe, it passes
+// over keys that owe nothing yet and must stay.
+func (f *fallback) repay(ctx context.Context, keys []*storedKey, probe bool) (err error) {
+	var payments []*payment
+	f.memory.mu.Lock()
+	for _, r := range keys {
+		if units, open := r.unitsOwed(f.memory.now()); r.InHeap() && ctx.Err() == nil && (probe || units > 0 || !open) {
+			payments = append(payments, f.startPayment(ctx, r))
+		}
+	}
+	f.memory.mu.Unlock()
+	for i, p := range payments {
+		select {
+		case <-p.done:
+			if i == 0 || p.err == nil {
+				err = p.err
+			}
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	return err
+}
+
+// owed returns the units that the stores lack.
+func (f *fallback) owed() (sum int64) {
+	for keys := range slices.Chunk(f.keys(), sweepPerLock) {
+		f.memory.mu.Lock()
+		for _, r := range keys {
+			units, _ := r.unitsOwed(f.memory.now())
+			sum = min(sum+units, maxExact)
+		}
+		f.memory.mu.Unlock()
+	}
+	return sum
 }

@@ -5,8 +5,6 @@ import (
 	"slices"
 )
 
-// This file and reshape.lua are the same logic, and change together.
-//
 // During a deploy two versions of a rule take turns at one key. Converting one
 // counter back and forth would let the shorter period wipe the longer one's, and
 // would restart a window or a refill at every turn. So a changed limit gets a
@@ -119,7 +117,7 @@ func (s *state) ownCounter(counters []counter, rule *Rule, l *Limit, setRate boo
 // keepSpare appends a counter that none of the rule's limits has claimed.
 func (s *state) keepSpare(c counter, replaced bool, limits int) {
 	if replaced && c.followsUntil == 0 {
-		c.followsUntil = max(c.resetAt(s.at)+millisecond-1, s.at+c.per) / millisecond * millisecond // it is stored in milliseconds
+		c.followsUntil = max(c.resetAt(s.at), s.at+c.per)
 	}
 	duplicate := slices.ContainsFunc(s.counters, func(o counter) bool {
 		return o.algorithm == c.algorithm && o.per == c.per && o.rate == c.rate && o.period == c.period && o.ends == c.ends
@@ -185,6 +183,9 @@ func (c *counter) copyFor(at int64, algorithm Algorithm, l *Limit, strict bool) 
 		memory = next.repaidIn(most)
 	}
 	for _, e := range c.entries {
+		if e.used == 0 { // a window that a hold has opened
+			continue
+		}
 		if e.from+memory <= at {
 			if !strict || e.to+memory <= at {
 				continue
@@ -198,6 +199,7 @@ func (c *counter) copyFor(at int64, algorithm Algorithm, l *Limit, strict bool) 
 
 	nonRefundable := c.nonRefundable() * bit(strict) // when they were taken is not known
 	if !algorithm.isBucket() {
+		next.mergeWindows()
 		next.add(at, nonRefundable, false)
 		return next
 	}

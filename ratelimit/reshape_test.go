@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 )
@@ -175,7 +174,6 @@ func TestAShortLimitDoesNotInheritALongOnesUse(t *testing.T) {
 	})
 }
 
-// A key that stays busy must get back to the fast path, which serves no spares.
 func TestAFormerVersionIsForgotten(t *testing.T) {
 	eachLua(t, 4, func(t *testing.T, client *luaServer, seed uint64) {
 		lua, prefix := luaWorld(t, client)
@@ -183,9 +181,9 @@ func TestAFormerVersionIsForgotten(t *testing.T) {
 		d.take(version(Algorithm(seed), Limit{Count: 1, Per: 7777 * time.Millisecond}), 1)
 		for second := range 12 {
 			op := d.take(version(SlidingWindow, Limit{Count: 100, Per: time.Minute}), 1)
-			value := client.Get(t.Context(), prefix+op.id.String()).Val()
-			if kept := strings.Contains(value, ",7777,"); kept != (second < 8) {
-				t.Fatalf("algorithm %d, after %ds: %s", seed, second, value)
+			var s state
+			if err := s.decode(client.Get(t.Context(), prefix+op.id.String()).Val(), d.now); err != nil || (len(s.counters) > 1) != (second < 8) {
+				t.Fatalf("algorithm %d, after %ds: %+v, %v", seed, second, s, err)
 			}
 			d.sleep(time.Second)
 		}

@@ -43,14 +43,16 @@ type Result struct {
 	Degraded bool
 	// Meter is set for a Metered check of a call that was allowed.
 	Meter *Meter
+	// Reserved is what a Metered check has set aside, which can be less than its Cost. Limits count it as used.
+	Reserved int64
 }
 
 // Usage is where a key stands with one limit.
 type Usage struct {
 	// Count is the limit's size; for a token bucket, its capacity.
 	Count int64
-	// Used is what counts against the limit, reservations and queued calls
-	// included, and what grants paid for. It can exceed Count.
+	// Used is what counts against the limit, reservations, meters' units and queued
+	// calls included, and what grants paid for. It can exceed Count.
 	Used int64
 	// Remaining is what could be taken at once, Granted included; for a leaky bucket, 0 or 1.
 	Remaining int64
@@ -111,7 +113,7 @@ func (s *state) setDelay(op *operation, now int64) {
 // all reservations will be spent, which would send the caller of a quota away for weeks.
 func (s *state) retryAt(op *operation) int64 {
 	rule := op.rule
-	if !op.metered && !rule.hasPeriod() {
+	if op.most == 0 && !rule.hasPeriod() {
 		return op.startAt
 	}
 	at := s.at
@@ -123,7 +125,7 @@ func (s *state) retryAt(op *operation) int64 {
 		ready, _ := s.readyAt(rule, i, op.cost)
 		if c.fitsIfReleased(s.at, capacity, op.cost) {
 			ready = min(ready, s.at+reservationRetry)
-		} else if c.fitsIfReleased(beforeAll, capacity, op.cost) { // a long stream's, or lost with its process
+		} else if c.fitsIfReleased(beforeAll, capacity, op.cost) { // a long call's, or lost with its process
 			ready = min(ready, s.at+staleReservation)
 		}
 		at = max(at, ready)
@@ -134,11 +136,15 @@ func (s *state) retryAt(op *operation) int64 {
 // beforeAll is a time at which no reservation is stale.
 const beforeAll = math.MinInt64
 
-// report fills in the operation's usage, as of its start if it was charged.
-func (s *state) report(op *operation) {
-	rule, from := op.rule, s.now
+// describe fills in the operation's usage, as of its start if it was charged.
+func (s *state) describe(op *operation) {
+	rule, from, onHold := op.rule, s.now, s.onHold()
+	if op.hold != nil {
+		op.hold.view = s.viewOf(rule, op.hold.owner)
+	}
 	if op.charged {
 		from = op.startAt
+		s.noteCharge(op)
 	}
 	refused := op.status > queued
 	var tightest *Usage
@@ -146,9 +152,9 @@ func (s *state) report(op *operation) {
 		l, c, u := &rule.Limits[i], &s.counters[i], &op.usage[i]
 		*u = Usage{Count: l.capacity(), Used: s.used(rule, i), Remaining: l.capacity()}
 		if end := c.periodEnd(); op.charged && op.startAt < s.at && l.Calendar != 0 { // it took a free place
-			u.PeriodEnd = time.UnixMicro(l.periodEnd(op.startAt + s.skew)).UTC()
+			u.PeriodEnd = time.UnixMicro(l.periodEnd(op.startAt)).UTC()
 		} else if end > 0 {
-			u.PeriodEnd = time.UnixMicro(end + s.skew).UTC()
+			u.PeriodEnd = time.UnixMicro(end).UTC()
 		}
 		if s.grants != nil && rule.takesGrants(i) {
 			u.Granted = s.grants.left()
@@ -156,10 +162,11 @@ func (s *state) report(op *operation) {
 		if l.Exempt {
 			continue
 		}
-		if c.used > 0 {
+		if u.Used += onHold; c.used > 0 || len(c.entries) > 0 {
 			u.Reset = duration(c.resetAt(s.at) - from)
 		}
-		u.Remaining = max(s.capacity(rule, i)-c.used, 0)
+		u.Remaining = max(s.capacity(rule, i)-c.used-onHold, 0)
+		u.Granted = min(u.Granted, u.Remaining)
 		if c.algorithm == LeakyBucket {
 			u.Remaining = min(u.Count, 1)
 			if c.readyAt(s.at, u.Count, 1) > s.at {
@@ -179,6 +186,18 @@ func (s *state) report(op *operation) {
 	}
 }
 
+// noteCharge keeps what the end of an operation that has just been charged needs to know.
+func (s *state) noteCharge(op *operation) {
+	longest := op.rule.longest()
+	l, c, g := &op.rule.Limits[longest], &s.counters[longest], s.grants
+	if op.moved, op.periodEnd = 0, 0; c.period != 0 || g != nil {
+		op.periodEnd = c.periodEnd()
+	}
+	if g != nil && !l.Exempt && op.hold == nil {
+		op.moved = max(min(op.cost, c.used-l.Count, g.drawnEnding+g.drawnLasting), 0)
+	}
+}
+
 // inspect reports the result that a call would get. It changes s, so pass a copy.
 func (s *state) inspect(op *operation, now int64) {
 	s.refresh(op.rule, now, true)
@@ -188,5 +207,5 @@ func (s *state) inspect(op *operation, now int64) {
 		s.bannedUntil, op.status = bannedUntil, limited
 	}
 	s.setDelay(op, now)
-	s.report(op)
+	s.describe(op)
 }

@@ -32,14 +32,17 @@ func (a Algorithm) isBucket() bool { return a >= TokenBucket }
 type OnStoreError uint8
 
 const (
-	// OnStoreErrorLocal enforces the same limits within this process, from the usage
-	// that it last saw, and adds what it admits to the store afterwards. A store
-	// that is merely overloaded fails the call instead: see [ErrOverloaded].
-	OnStoreErrorLocal OnStoreError = iota
+	// OnStoreErrorDefault is OnStoreErrorRefuse for a quota, which is a rule with a Calendar
+	// or ResetsAt, or a Metered check. For any other it is OnStoreErrorLocal.
+	OnStoreErrorDefault OnStoreError = iota
 	// OnStoreErrorAllow admits the call uncounted.
 	OnStoreErrorAllow
 	// OnStoreErrorRefuse fails the call with a [StoreError].
 	OnStoreErrorRefuse
+	// OnStoreErrorLocal enforces the same limits within this process, from the usage
+	// that it last saw, and adds what it admits to the store afterwards. A store
+	// that is merely overloaded fails the call instead: see [ErrOverloaded].
+	OnStoreErrorLocal
 )
 
 // NoWait as a Rule's Wait refuses at once even a call that only the
@@ -161,7 +164,7 @@ func (r *Rule) Validate() error {
 		return r.invalid("Name is empty")
 	case r.Algorithm > LeakyBucket:
 		return r.invalid("unknown Algorithm %d", r.Algorithm)
-	case r.OnStoreError > OnStoreErrorRefuse:
+	case r.OnStoreError > OnStoreErrorLocal:
 		return r.invalid("unknown OnStoreError %d", r.OnStoreError)
 	case len(r.Limits) == 0 || len(r.Limits) > maxLimits:
 		return r.invalid("%d Limits, want 1 to %d", len(r.Limits), maxLimits)

@@ -2,8 +2,6 @@ package ratelimit
 
 import "slices"
 
-// This file and state.lua are the same logic, and change together.
-
 // maxFreePlaces bounds a key's free places. Further ones are refunded like any other charge.
 const maxFreePlaces = 256
 
@@ -26,20 +24,22 @@ type state struct {
 	// left by another version of the rule, which may still be running.
 	counters []counter
 	grants   *grants // nil for most keys
-	// skew is how far the store's clock, to which periods belong, is ahead of these
-	// times. It is zero except in a fallback.
+	holds    []hold
+	wantedAt int64 // when a Spend last found only held units in its way
+	// skew is how far the key's own store is ahead of the clock of the store that has
+	// this state. It is zero except in a fallback.
 	skew int64
 
 	changed bool // since it was loaded
 }
 
 func (s *state) clear() {
-	*s = state{freePlaces: s.freePlaces[:0], counters: s.counters[:0]}
+	*s = state{freePlaces: s.freePlaces[:0], counters: s.counters[:0], holds: s.holds[:0]}
 }
 
 func (s *state) clone() *state {
 	c := *s
-	c.grants = s.grants.clone()
+	c.grants, c.holds = s.grants.clone(), slices.Clone(s.holds)
 	c.freePlaces, c.counters = slices.Clone(s.freePlaces), slices.Clone(s.counters)
 	for i := range c.counters {
 		c.counters[i].entries = slices.Clone(c.counters[i].entries)
@@ -61,6 +61,9 @@ func (s *state) expiry() int64 {
 	end := max(s.at, s.bannedUntil)
 	if s.grants != nil {
 		end = max(end, s.grantsExpiry())
+	}
+	if len(s.holds) > 0 {
+		end = max(end, s.holdsExpiry())
 	}
 	for i := range s.counters {
 		c := &s.counters[i]
@@ -92,8 +95,9 @@ func (s *state) refresh(rule *Rule, now int64, setRate bool) {
 	s.now = max(s.now, now)
 	s.advance(s.now)
 	if s.expiry() <= s.now {
-		s.bannedUntil, s.freePlaces, s.counters = 0, s.freePlaces[:0], s.counters[:0]
+		s.bannedUntil, s.freePlaces, s.counters, s.holds = 0, s.freePlaces[:0], s.counters[:0], s.holds[:0]
 	}
+	s.dropLapsedHolds()
 	if !s.matches(rule, setRate) {
 		s.reshape(rule, setRate)
 	}
@@ -133,12 +137,22 @@ func (s *state) readyAt(rule *Rule, i int, cost int64) (ready, closes int64) {
 	if rule.Limits[i].needsGrant(cost) && rule.takesGrants(i) {
 		ready, closes = s.readyBeyondCount(rule, i, cost)
 	} else {
-		ready, closes = c.readyAt(s.at, s.capacity(rule, i), cost), never
+		ready, closes = s.readyWithin(c, s.capacity(rule, i), rule.Limits[i].capacity(), cost)
 	}
 	if ready > s.at && c.period == billingPeriod { // the renewal may not come
 		closes = 0
 	}
 	return ready, closes
+}
+
+// readyWithin is readyAt for a counter that may reach capacity now, and size in any later period.
+func (s *state) readyWithin(c *counter, capacity, size, cost int64) (ready, closes int64) {
+	onHold := s.onHold()
+	if ready = c.readyAt(s.at, capacity-onHold, cost); ready > s.at && onHold > 0 && cost+onHold > size {
+		// Time alone frees no held unit.
+		return max(c.readyAt(s.at, capacity, cost), s.at+reservationRetry), 0
+	}
+	return ready, never
 }
 
 // evaluate sets the operation's status and startAt, the time when it could start.
@@ -162,7 +176,7 @@ func (s *state) evaluate(op *operation) {
 		}
 	}
 	lastPlace := op.startAt
-	if op.cost > 0 && len(s.freePlaces) > 0 && rule.exempt() == 0 {
+	if op.cost > 0 && len(s.freePlaces) > 0 && op.hold == nil && rule.exempt() == 0 {
 		if op.freePlace = int16(slices.IndexFunc(s.freePlaces, func(v freePlace) bool { return v.units >= op.cost })); op.freePlace >= 0 {
 			op.startAt, queueCloses = s.freePlaces[op.freePlace].at, never
 		}
@@ -202,13 +216,16 @@ func (s *state) charge(op *operation) {
 		s.advance(op.startAt)
 		s.openPeriods(op.rule)
 	}
-	granted := s.grants.left()
 	// A follower ends only at a charge. Otherwise its version could inherit the
 	// same units again and again, and keep a caller out beyond its own period.
 	for i := len(s.counters) - 1; i >= len(op.rule.Limits); i-- {
 		if until := s.counters[i].followsUntil; until > 0 && until <= s.now {
 			s.counters = slices.Delete(s.counters, i, i+1)
 		}
+	}
+	if op.hold != nil {
+		s.topUp(op)
+		return
 	}
 	for i := range s.counters {
 		switch {
@@ -221,14 +238,14 @@ func (s *state) charge(op *operation) {
 			s.counters[i].hold(op.startAt, op.cost)
 		}
 	}
-	op.moved, op.periodEnd = granted-s.grants.left(), 0
-	if c := &s.counters[op.rule.longest()]; c.period != 0 || s.grants != nil {
-		op.periodEnd = c.periodEnd()
-	}
 }
 
 // settle replaces the operation's cost with its final one.
 func (s *state) settle(op *operation) {
+	if op.hold != nil {
+		s.applyReport(op.rule, &op.hold.report)
+		return
+	}
 	if s.changed = true; op.startAt == spendGrants {
 		s.grants.spend(op.final)
 		s.openPeriods(op.rule)

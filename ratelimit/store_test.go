@@ -67,13 +67,10 @@ func TestConformance(t *testing.T) {
 	redistest.Each(t, func(t *testing.T, client redis.UniversalClient) {
 		ratelimittest.TestStore(t, newRedisStore(t, client, redistest.Namespace(t)))
 	})
-	t.Run("without the fast path", func(t *testing.T) {
+	t.Run("by rewrites alone", func(t *testing.T) {
 		redistest.Each(t, func(t *testing.T, client redis.UniversalClient) {
-			store, err := ratelimit.NewRedisStoreWithoutFastPath(client, ratelimit.RedisOptions{Namespace: redistest.Namespace(t), Timeout: 20 * time.Second})
-			if err != nil {
-				t.Fatal(err)
-			}
-			t.Cleanup(func() { _ = store.Close() })
+			store := newRedisStore(t, client, redistest.Namespace(t))
+			store.LeaveAllToGo()
 			ratelimittest.TestStore(t, store)
 		})
 	})

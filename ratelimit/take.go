@@ -24,7 +24,11 @@ func (l *Limiter) take(ctx context.Context, mayWait bool, checks []Check) (*Deci
 	if err := d.prepare(checks); err != nil {
 		return nil, err
 	}
-	if !d.Allowed || len(d.first.ops) == 0 {
+	if !d.Allowed {
+		return d, nil
+	}
+	if len(d.first.ops) == 0 {
+		d.openMeters(checks)
 		return d, nil
 	}
 	miss := l.refusals.lookup(d)
@@ -35,10 +39,14 @@ func (l *Limiter) take(ctx context.Context, mayWait bool, checks []Check) (*Deci
 	defer c.endWaiting()
 	if err := c.decide(ctx); err != nil {
 		_ = l.refund(ctx, d.charges) // what cannot be given back counts
+		raisePanic(err)
 		return nil, err
 	}
 	if c.rounds == 1 {
 		l.refusals.remember(miss, d)
+	}
+	if d.Allowed {
+		d.openMeters(checks)
 	}
 	return d, nil
 }
@@ -57,6 +65,9 @@ func (d *Decision) prepare(checks []Check) error {
 		if c.Cost < 0 {
 			return fmt.Errorf("%w cost for rule %q: %d is negative", ErrInvalid, c.Rule.Name, c.Cost)
 		}
+		if c.Metered && c.Rule.Algorithm == LeakyBucket {
+			return fmt.Errorf("%w call: rule %q is a LeakyBucket, which spaces calls and so cannot be metered", ErrInvalid, c.Rule.Name)
+		}
 		limits += len(c.Rule.Limits)
 	}
 	d.Allowed = true
@@ -69,11 +80,11 @@ func (d *Decision) prepare(checks []Check) error {
 		n := len(c.Rule.Limits)
 		usage := usages[:n:n]
 		usages = usages[n:]
-		if c.Reserve {
+		if c.Reserve && !c.Metered {
 			d.reserved |= 1 << i
 		}
-		if markTooCostly(c.Rule, c.Cost, usage) {
-			describeTooCostly(c.Rule, c.Cost, usage)
+		if markTooCostly(c.Rule, c.least(), usage) {
+			describeTooCostly(c.Rule, c.least(), usage)
 			d.Results[i] = Result{Verdict: TooCostly, Limits: usage}
 			d.Allowed = d.Allowed && c.Rule.Shadow
 			continue
@@ -82,7 +93,7 @@ func (d *Decision) prepare(checks []Check) error {
 			continue
 		}
 		op := d.limiter.newOperation(c)
-		op.index, op.usage, op.keyed = i, usage, c.Key != ""
+		op.index, op.usage, op.keyed = uint8(i), usage, c.Key != ""
 		for j := range ops {
 			if ops[j].id == op.id {
 				return fmt.Errorf("%w call: rule %q is checked twice with one key", ErrInvalid, c.Rule.Name)
@@ -95,7 +106,7 @@ func (d *Decision) prepare(checks []Check) error {
 		key := checks[ops[i].index].Key
 		ops[i].mixedKeys = key == "" || slices.ContainsFunc(checks, func(c Check) bool { return c.Key != "" && c.Key != key && !c.Rule.Shadow })
 	}
-	d.first = Transaction{kind: taking, ops: ops}
+	d.first.kind, d.first.ops = taking, ops
 	return nil
 }
 
@@ -154,22 +165,25 @@ func (c *call) decide(ctx context.Context) error {
 // retry returns the operation for another round, back at its own store.
 func (c *call) retry(op *operation) operation {
 	again := op.withoutOutcome()
-	again.store, again.degraded, again.usage = cmp.Or(op.rule.Store, c.limiter.store), false, make([]Usage, len(op.rule.Limits))
+	again.store, again.degraded = cmp.Or(op.rule.Store, c.limiter.store), false
 	return again
 }
 
 // round applies tx, and refunds what one store charged if another refused or delayed the call.
 func (c *call) round(ctx context.Context, tx *Transaction) ([]operation, error) {
 	for i := range tx.ops {
-		if op := &tx.ops[i]; op.rule.Shadow {
+		op := &tx.ops[i]
+		if c.Waited > 0 { // room is scarce, so a meter takes only what it needs
+			op.most = min(op.most, op.cost)
+		}
+		if op.rule.Shadow {
 			op.waitBudget = max(op.rule.Wait.Microseconds(), 0)
 		} else if op.rule.Wait > 0 {
 			op.waitBudget = c.waitBudget(ctx, op, op.rule.Wait).Microseconds()
 		}
 	}
 	c.rounds++
-	c.limiter.fallback.repayFirst(ctx, tx.ops)
-	ops := applyByStore(ctx, tx)
+	ops := c.limiter.takeInStores(ctx, tx)
 	err := c.limiter.fallBack(ctx, ops)
 	overall, slowest := worst(ops)
 	var surplus []*operation
@@ -197,21 +211,33 @@ func (c *call) round(ctx context.Context, tx *Transaction) ([]operation, error) 
 	return ops, err
 }
 
+// takeInStores applies a transaction that takes, and returns its operations with their outcomes.
+func (l *Limiter) takeInStores(ctx context.Context, tx *Transaction) []operation {
+	l.pools.ask(tx.ops)
+	l.fallback.repayFirst(ctx, tx.ops)
+	ops := applyByStore(ctx, tx)
+	l.pools.answer(ops)
+	return ops
+}
+
 // undo gives charges back, and takes them out of the usage reported.
 func (c *call) undo(ctx context.Context, charges []*operation) {
 	_ = c.limiter.refund(ctx, charges) // what cannot be given back counts
 	for _, op := range charges {
-		op.charged = false
+		units := op.cost
+		if op.charged = false; op.hold != nil {
+			units = op.taken
+		}
 		for i := range op.usage {
 			u := &op.usage[i]
 			if !op.rule.Limits[i].Exempt {
-				u.Used = max(u.Used-op.cost, 0)
+				u.Used = max(u.Used-units, 0)
 			}
 			if op.rule.takesGrants(i) {
 				u.Granted += op.moved
 			}
 			if op.status == fits && op.rule.algorithmOf(&op.rule.Limits[i]) != LeakyBucket {
-				u.Remaining = min(u.Remaining+op.cost, u.Count+u.Granted)
+				u.Remaining = min(u.Remaining+units, u.Count+u.Granted)
 			}
 		}
 	}
@@ -220,7 +246,7 @@ func (c *call) undo(ctx context.Context, charges []*operation) {
 func (c *call) refuse(ctx context.Context, ops []operation) {
 	c.Allowed = false
 	overall, slowest := worst(ops)
-	if overall == queued { // there was room in the store's queue, but not in ours
+	if c.onlyHeld = overall == held; overall == queued { // there was room in the store's queue, but not in ours
 		c.Results[slowest.index].Verdict, c.Results[slowest.index].RetryAfter = Limited, slowest.delay
 		for i := range slowest.usage {
 			slowest.usage[i].Full = !slowest.rule.Limits[i].Exempt

@@ -2,8 +2,10 @@ package ratelimit
 
 import (
 	"context"
+	"encoding/base64"
 	"fmt"
 	"net/url"
+	"sync/atomic"
 	"time"
 
 	"github.com/protoguard/protoguard/internal/keyhash"
@@ -21,9 +23,13 @@ type Store interface {
 // A Transaction is one change to the counters of one call.
 type Transaction struct {
 	kind kind
-	once bool // the store is not to try again in the background
 	ops  []operation
-	err  error // Redis ran its batch, but left it out
+
+	// What a RedisStore has made of it.
+	doubt   atomic.Int32
+	slot    slot
+	err     error    // its batch ran, but left it out
+	rewrite *rewrite // that has yet to store its outcome
 }
 
 // A Write sets a key to a value for a time. An empty Value deletes the key.
@@ -32,7 +38,7 @@ type Write struct {
 	TTL        time.Duration
 }
 
-// keyKind begins every key, and holds the format's version.
+// keyKind begins every key. The value says which format it has.
 const keyKind = "r1"
 
 // Keys returns the distinct keys to read. They hold no caller's value.
@@ -61,16 +67,24 @@ func (tx *Transaction) Run(now time.Time, values []string) ([]Write, error) {
 	}
 	tx.run(micros, states)
 	var writes []Write
+	var saver snapshotSaver
+	defer saver.done()
 	for i, s := range states {
-		saveSnapshots([]*operation{&tx.ops[i]}, func(int) *state { return s }, micros)
-		if !s.changed {
-			continue
+		var value []byte
+		end := s.expiry()
+		if end > s.now {
+			value = s.encode(nil, end)
 		}
-		w := Write{Key: keys[i]}
-		if end := s.expiry(); end > s.now {
-			w.Value, w.TTL = s.encode(), duration(end-micros)
+		if op := &tx.ops[i]; op.seen != nil {
+			saver.save(op, s, string(value), micros)
 		}
-		writes = append(writes, w)
+		switch {
+		case !s.changed || tx.kind == inspecting:
+		case value == nil:
+			writes = append(writes, Write{Key: keys[i]})
+		default:
+			writes = append(writes, Write{Key: keys[i], Value: textPrefix + base64.RawStdEncoding.EncodeToString(value), TTL: duration(end - micros)})
+		}
 	}
 	return writes, nil
 }
@@ -88,9 +102,11 @@ const (
 	grantingUntilUsed
 	charging
 	refunding
+	// rewriting stores the outcome of other transactions: see rewrite.go.
+	rewriting
 )
 
-func (k kind) adjusts() bool { return k >= granting }
+func (k kind) adjusts() bool { return k >= granting && k <= refunding }
 
 // status is what one rule says of a call, from best to worst.
 type status uint8
@@ -106,31 +122,47 @@ const (
 
 // An operation is one rule's part in a Transaction.
 type operation struct {
-	rule           *Rule
-	id             keyhash.ID
-	valueHash      uint32 // of the key alone, which chooses its partition
-	store          Store
-	seen           *lastSeen // set if the operation may fall back
-	index          int       // among the call's checks
-	cost           int64
-	final          int64 // when settling
-	waitBudget     int64 // the longest that it may queue
-	around         int64 // our estimate of Redis's time, if the rule has a calendar
-	keyed          bool  // not a rule that counts all callers together
-	mixedKeys      bool  // the call also has a rule with another key, which may refuse only some of this key's callers
+	request
+	outcome
+	hold *holding // set if it is a meter's
+}
+
+// A request is what an operation asks. No store changes it.
+type request struct {
+	rule       *Rule
+	limiter    *Limiter
+	store      Store
+	seen       *lastSeen // set if the operation may fall back
+	id         keyhash.ID
+	beside     *keyhash.ID // for an adjustment's ID, the key whose slot it must share
+	cost       int64
+	most       int64  // what a meter would like to hold, if there is room for more than cost
+	final      int64  // when settling
+	waitBudget int64  // the longest that it may queue
+	valueHash  uint32 // of the key alone, which chooses its partition
+	index      uint8  // among the call's checks
+
+	keyed          bool // not a rule that counts all callers together
+	mixedKeys      bool // the call also has a rule with another key, which may refuse only some of this key's callers
 	reserve        bool
-	metered        bool
 	provisional    bool // reserve was set only until the call's other parts have answered
 	callerConfirms bool // or until Decision.Confirm
+	running        bool // a Spend, for which other meters give back what they hold
 	degraded       bool
+}
 
+// An outcome is what a store has made of an operation. A settlement has its charge's.
+type outcome struct {
 	status    status
 	charged   bool
+	inRedis   bool  // a RedisStore has decided it
+	again     bool  // a RedisStore has applied the call's other operations, and is to send this one by itself
+	key       int32 // the index of its key in a batch
 	freePlace int16 // the index of the place that it would take, or -1
 	startAt   int64 // when its cost is, or could be, taken
 	periodEnd int64 // of the longest limit when it was charged, if a settlement needs to know
+	taken     int64 // what it added to its hold
 	moved     int64 // the units that it drew from grants, or that it adjusted
-	key       int   // the index of its key in a batch
 	delay     time.Duration
 	banLeft   time.Duration
 	counted   counting // of an adjustment, or of what a settlement adds
@@ -164,24 +196,27 @@ func (op *operation) shouldCharge(overall status, slowest *operation) bool {
 }
 
 // run applies the transaction to the states, one for each operation.
-func (tx *Transaction) run(now int64, states []*state) {
+func (tx *Transaction) run(clock int64, states []*state) {
 	if tx.kind.adjusts() {
-		tx.adjust(now, states[0], states[1])
+		tx.adjust(clock, states[0], states[1])
 		return
 	}
 	for i := range tx.ops {
 		op, s := &tx.ops[i], states[i]
-		switch tx.kind {
+		switch now := clock + s.skew; tx.kind {
 		case taking:
-			s.refresh(op.rule, now, true)
-			s.evaluate(op)
+			if s.refresh(op.rule, now, true); op.hold != nil {
+				s.applyReport(op.rule, &op.hold.report)
+			}
+			if s.evaluate(op); op.running && op.status == held {
+				s.want()
+			}
 			s.setDelay(op, now)
 			op.charged = false
 		case settling:
 			s.refresh(op.rule, now, false)
-			if s.settle(op); op.final > op.cost {
-				op.counted = s.counting(op.rule)
-			}
+			s.settle(op)
+			s.noteSettlement(op)
 		case resetting:
 			if op.degraded { // a fallback gets the grants from its store again
 				s.grants = nil
@@ -200,6 +235,15 @@ func (tx *Transaction) run(now int64, states []*state) {
 		if op.shouldCharge(overall, slowest) {
 			states[i].charge(op)
 		}
-		states[i].report(op)
+		states[i].describe(op)
+	}
+}
+
+// noteSettlement fills in the outcome of a settlement that has been applied.
+func (s *state) noteSettlement(op *operation) {
+	if op.hold != nil {
+		op.hold.view = s.viewOf(op.rule, op.hold.owner)
+	} else if op.final > op.cost {
+		op.counted = s.counting(op.rule)
 	}
 }

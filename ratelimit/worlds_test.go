@@ -2,16 +2,17 @@ package ratelimit
 
 import (
 	_ "embed"
+	"errors"
 	"fmt"
 	"slices"
 	"strconv"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 
 	"github.com/protoguard/protoguard/internal/keyhash"
-	"github.com/protoguard/protoguard/internal/redislink"
 	"github.com/protoguard/protoguard/internal/testing/redistest"
 )
 
@@ -21,7 +22,8 @@ var clockLua string
 // Not a round number, so that a lost digit shows.
 const startOfTests = 1_798_217_123_456_789
 
-// A world applies a batch of transactions at a given time.
+// A world applies a batch of transactions at a given time. It leaves them in the order in
+// which they took effect.
 type world func(now int64, batch []*Transaction)
 
 func memoryWorld(t *testing.T) world {
@@ -62,39 +64,69 @@ func textWorld(t *testing.T) world {
 	}
 }
 
-func clockedScript(fastPath bool) *redis.Script {
-	return redis.NewScript(clockLua + batchScript(fastPath) + "return run(tonumber(ARGV[1]), redis.call('MGET', unpack(KEYS)))")
+func scriptThatLeavesAll() string {
+	return strings.Replace(batchScript(), "pcall(change,", "pcall(function() end,", 1)
 }
 
 // A luaServer is a Redis, and the script that it is to run.
 type luaServer struct {
 	redis.UniversalClient
-	fastPath bool
+	applies  bool // or else it leaves every operation to Go
 	script   *redis.Script
+	rewrites int // so far
 }
 
-func newLuaServer(t testing.TB, name string, fastPath bool) *luaServer {
+func newLuaServer(t testing.TB, name string, applies bool) *luaServer {
 	t.Helper()
-	return &luaServer{redistest.Shared(t, name).Client(t), fastPath, clockedScript(fastPath)}
+	script := map[bool]string{true: batchScript(), false: scriptThatLeavesAll()}[applies]
+	return &luaServer{
+		UniversalClient: redistest.Shared(t, name).Client(t), applies: applies,
+		script: redis.NewScript(clockLua + script + "return run(tonumber(ARGV[1]), redis.call('MGET', unpack(KEYS)))"),
+	}
 }
 
-// runLua decides a batch on Redis at a given time. Its error fails the whole batch.
-func runLua(t *testing.T, client *luaServer, prefix string, now int64, batch []*Transaction) error {
+// runScript sends a batch to Redis at a given time, and returns the rewrites that it needs.
+func runScript(t *testing.T, client *luaServer, prefix string, now int64, batch []*Transaction) (rewrites []*rewrite, left []*Transaction, _ error) {
 	t.Helper()
+	name := func(out []byte, r *request) []byte { return r.id.Append(append(out, prefix...)) }
+	keys, args := encodeBatch(batch, now, name, []string{prefix}, []any{strconv.FormatInt(now, 10)})
+	text, err := client.script.Run(t.Context(), client, keys, args...).Text()
+	if err != nil {
+		return nil, nil, err
+	}
+	var r reply
+	r.load(batch, text)
 	for _, tx := range batch {
-		for i := range tx.ops {
-			tx.estimate(&tx.ops[i], now)
+		if _, applied := r.applied(tx, 0); !applied || slices.ContainsFunc(r.exceptions[tx.slot.first:][:len(tx.ops)], func(e exception) bool { return e.found && !e.applied }) {
+			left = append(left, tx)
 		}
 	}
-	keys, args := encodeBatch(batch, func(string) string { return prefix }, &redislink.Partitioning{}, []string{prefix}, []any{strconv.FormatInt(now, 10)})
-	reply, err := client.script.Run(t.Context(), client, keys, args...).Text()
-	if err == nil {
-		err = decodeBatch(batch, reply)
+	_, rewrites, err = decodeBatch(batch, text)
+	return rewrites, left, err
+}
+
+// runLua decides a batch as a RedisStore does. Its error fails the whole batch.
+func runLua(t *testing.T, client *luaServer, prefix string, now int64, batch []*Transaction) error {
+	t.Helper()
+	rewrites, left, err := runScript(t, client, prefix, now, batch)
+	for _, w := range rewrites {
+		client.rewrites++
+		if _, _, err := runScript(t, client, prefix, now, []*Transaction{w.attempt()}); err != nil || !w.written {
+			return fmt.Errorf("the rewrite failed: %w", err)
+		}
 	}
-	if err != nil {
-		return fmt.Errorf("%w\nat %d, groups %q\nbatch %s\nreply %s", err, now, *args[1].(*string), *args[2].(*string), reply)
+	for _, tx := range batch {
+		for i := range tx.ops {
+			if op := &tx.ops[i]; op.again {
+				op.again = false
+				alone := &Transaction{kind: taking, ops: []operation{*op}}
+				err = errors.Join(err, runLua(t, client, prefix, now, []*Transaction{alone}))
+				*op = alone.ops[0]
+			}
+		}
 	}
-	return nil
+	copy(batch, append(slices.DeleteFunc(slices.Clone(batch), func(tx *Transaction) bool { return slices.Contains(left, tx) }), left...))
+	return err
 }
 
 // luaWorld returns the world, and the prefix that a key's id follows in Redis.
@@ -114,13 +146,13 @@ func luaWorld(t *testing.T, client *luaServer) (world, string) {
 }
 
 // eachLua runs f on miniredis, whose Lua is slow, and at full length on Redis.
-// On each it runs with the fast path on and off.
+// On each it runs with the script applying what it can, and with rewrites alone.
 func eachLua(t *testing.T, seeds uint64, f func(t *testing.T, client *luaServer, seed uint64)) {
 	t.Helper()
 	for name, seeds := range map[string]uint64{"miniredis": min(4, seeds), "redis": seeds} {
-		for path, fastPath := range map[string]bool{"fast": true, "general": false} {
+		for path, applies := range map[string]bool{"script": true, "rewrites": false} {
 			t.Run(name+"/"+path, func(t *testing.T) {
-				client := newLuaServer(t, name, fastPath)
+				client := newLuaServer(t, name, applies)
 				for seed := range seeds {
 					f(t, client, seed)
 				}
@@ -130,7 +162,10 @@ func eachLua(t *testing.T, seeds uint64, f func(t *testing.T, client *luaServer,
 }
 
 func newTestOp(rule *Rule, key string, cost int64) operation {
-	return operation{rule: rule, id: keyhash.Sum(rule.Scope, rule.Name, key), cost: cost, usage: make([]Usage, len(rule.Limits))}
+	return operation{
+		request: request{rule: rule, id: keyhash.Sum(rule.Scope, rule.Name, key), cost: cost},
+		outcome: outcome{usage: make([]Usage, len(rule.Limits))},
+	}
 }
 
 func cloneBatch(batch []*Transaction) []*Transaction {
@@ -139,32 +174,71 @@ func cloneBatch(batch []*Transaction) []*Transaction {
 		clones[i] = &Transaction{kind: tx.kind, ops: slices.Clone(tx.ops)}
 		for j := range tx.ops {
 			clones[i].ops[j].usage = make([]Usage, len(tx.ops[j].usage))
+			if h := tx.ops[j].hold; h != nil {
+				clones[i].ops[j].hold = new(*h)
+			}
 		}
 	}
 	return clones
 }
 
-// agreeing applies a batch to every world, and fails if their outcomes differ.
+// agreeing applies a batch to every world, and fails if their outcomes differ. The last
+// world chooses the order.
 func agreeing(t *testing.T, seed uint64, worlds ...world) world {
 	t.Helper()
 	outcome := func(op *operation) string {
-		return fmt.Sprintf("status %d charged %v start %d delay %v usage %v", op.status, op.charged, op.startAt, op.delay, op.usage)
+		text := fmt.Sprintf("status %d charged %v start %d delay %v usage %v", op.status, op.charged, op.startAt, op.delay, op.usage)
+		if len(op.usage) == 0 {
+			text = ""
+		}
+		if op.hold != nil {
+			text += fmt.Sprintf(" taken %d view %+v", op.taken*bit(op.charged), op.hold.view)
+		}
+		return text + fmt.Sprint(" moved ", op.moved)
 	}
+	last := len(worlds) - 1
 	return func(now int64, batch []*Transaction) {
-		sent := cloneBatch(batch)
-		worlds[0](now, batch)
-		for w, other := range worlds[1:] {
+		t.Helper()
+		sent, ordered := cloneBatch(batch), slices.Clone(batch)
+		worlds[last](now, ordered)
+		for w, other := range worlds[:last] {
 			copied := cloneBatch(sent)
-			other(now, copied)
+			for _, tx := range ordered {
+				other(now, copied[slices.Index(batch, tx):][:1])
+			}
 			for i, tx := range batch {
 				for j := range tx.ops {
-					want, got := &tx.ops[j], &copied[i].ops[j]
-					if got.status != want.status || got.charged != want.charged || got.startAt != want.startAt ||
-						got.delay != want.delay || got.moved != want.moved || !slices.Equal(got.usage, want.usage) {
-						t.Fatalf("seed %d, world %d, rule %+v, cost %d:\n got %s\nwant %s", seed, w+1, *want.rule, want.cost, outcome(got), outcome(want))
+					if got, want := outcome(&tx.ops[j]), outcome(&copied[i].ops[j]); got != want {
+						op := &tx.ops[j]
+						t.Fatalf("seed %d, at %d, kind %d, call %d of %d, rule %+v, cost %d:\n got %s\nbut world %d has %s", seed, now, tx.kind, i+1, len(batch), *op.rule, op.cost, got, w, want)
 					}
 				}
 			}
 		}
+	}
+}
+
+// applyAsSent applies a batch in parts that the link could have made of it. Settlements
+// come first, and a call with a shadow rule beside others travels alone, since the two may
+// be decided at different moments.
+func applyAsSent(apply world, now int64, batch []*Transaction) {
+	var shared, alone []*Transaction
+	for _, tx := range batch {
+		switch {
+		case tx.kind == settling:
+			shared = slices.Insert(shared, 0, tx)
+		case len(tx.ops) > 1 && slices.ContainsFunc(tx.ops, func(op operation) bool { return op.rule.Shadow }),
+			// It is described as its batch has left the key, less the later calls' units.
+			slices.ContainsFunc(tx.ops, func(op operation) bool { return op.cost == 0 || op.hold != nil || op.rule.exempt() > 0 }):
+			alone = append(alone, tx)
+		default:
+			shared = append(shared, tx)
+		}
+	}
+	if len(shared) > 0 {
+		apply(now, shared)
+	}
+	for _, tx := range alone {
+		apply(now, []*Transaction{tx})
 	}
 }

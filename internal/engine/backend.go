@@ -111,7 +111,7 @@ func (b *Backend) openRedis(c *Config) error {
 	}
 	b.Link, b.Overrides, b.closers = link, override.NewStore(link), []func() error{link.Close}
 	b.Top, b.schemes = top.NewRedis(link), keyscheme.NewRecord(link)
-	limits, limitsErr := ratelimit.NewRedisStore(link, ratelimit.RedisOptions{})
+	limits, limitsErr := ratelimit.NewRedisStore(link, ratelimit.RedisOptions{AllowEviction: true}) // the engine guards its quotas itself
 	records, recordsErr := idempotency.NewRedisStore(link, idempotency.RedisOptions{AllowEviction: c.AllowEviction})
 	locks, locksErr := lock.NewRedisStore(link, lock.RedisOptions{AllowEviction: c.AllowEviction})
 	if err := errors.Join(limitsErr, recordsErr, locksErr); err != nil {

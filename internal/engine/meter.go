@@ -189,7 +189,7 @@ func (c *call) openMeters(ch *charge) {
 			m.key = ch.bill.keys[i]
 		}
 		m.terms.Store(c.termsOf(ch.checks[i].Rule))
-		m.tally.open(ch.checks[i], result, ch.decision.Waited > 0)
+		m.tally.reserved(result)
 		if !m.limit.Shadow { // which never reserves again
 			m.Follow(c.newFollower(m, ch.checks[i]).current)
 		}

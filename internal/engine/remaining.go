@@ -34,7 +34,7 @@ func (c *call) appendSettled(quotas []Quota, ch *charge) []Quota {
 			result, costs = c.withExtra(check.Rule, result, costs[0]-check.Cost), costs[1:]
 		case check.Metered && !check.Rule.Shadow:
 			if m, ended := c.metering.find(ch.limits[i].Name); ended != nil || m.tally.spent.Load() > 0 {
-				result = c.afterSpending(m, ended != nil)
+				result = c.afterSpending(m)
 			}
 		}
 		quotas = ch.appendResult(quotas, i, result)
@@ -85,28 +85,11 @@ func (e *Engine) now() time.Time {
 
 // A tally follows what a meter leaves of its budget.
 type tally struct {
-	check ratelimit.Check
 	spent atomic.Int64
 
 	mu      sync.Mutex
-	base    ratelimit.Result
-	counted int64 // the call's own units in base
-	// unsure says that counted is only the least that was reserved, since the meter may
-	// have got less than it asked for. The limiter does not say how much.
-	unsure bool
-	latest ratelimit.Result // of a later reservation
-}
-
-func (t *tally) open(check ratelimit.Check, result ratelimit.Result, waited bool) {
-	t.check, t.base, t.counted = check, result, 1
-	tookTheRest := slices.ContainsFunc(result.Limits, func(u ratelimit.Usage) bool { return u.Remaining == 0 })
-	switch {
-	case waited || check.Cost <= 1:
-	case tookTheRest:
-		t.unsure = true
-	default:
-		t.counted = check.Cost
-	}
+	latest  ratelimit.Result // the latest that has read the counters
+	counted int64            // the call's own units in it
 }
 
 func (t *tally) spend(units int64) {
@@ -115,41 +98,19 @@ func (t *tally) spend(units int64) {
 	}
 }
 
-// reserved takes the answer to a later reservation.
+// reserved takes the answer to a reservation, before any of that is spent.
 func (t *tally) reserved(result ratelimit.Result) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	switch {
-	case len(result.Limits) != len(t.base.Limits):
-	case result.Verdict == ratelimit.Allowed:
-		t.latest = result
-	case result.Verdict == ratelimit.Limited: // so it counts just what was spent
-		t.base, t.counted, t.unsure, t.latest = result, t.spent.Load(), false, ratelimit.Result{}
+	if len(result.Limits) > 0 && result.Verdict <= ratelimit.Limited {
+		t.latest, t.counted = result, t.spent.Load()+result.Reserved
 	}
 }
 
 // afterSpending returns the result of the meter's rule with only what was spent.
-func (c *call) afterSpending(m *meter, closed bool) ratelimit.Result {
+func (c *call) afterSpending(m *meter) ratelimit.Result {
 	t := &m.tally
 	t.mu.Lock()
-	base, counted, latest, unsure := t.base, t.counted, t.latest, t.unsure
-	t.mu.Unlock()
-	spent, rule := t.spent.Load(), m.terms.Load().rule
-	if unsure && spent == t.check.Cost && latest.Limits == nil {
-		counted = spent
-	} else if unsure && !base.Degraded && closed {
-		if current, err := c.method.engine.Limiter.Inspect(c.Context, rule, t.check.Key); err == nil {
-			return current
-		}
-	}
-	if unsure && latest.Limits == nil {
-		counted = max(counted, spent)
-	}
-	result := c.withExtra(t.check.Rule, base, spent-counted)
-	for i, u := range latest.Limits {
-		if u.Remaining > result.Limits[i].Remaining { // room has come back meanwhile
-			result.Limits = slices.Replace(slices.Clone(result.Limits), i, i+1, u)
-		}
-	}
-	return result
+	defer t.mu.Unlock()
+	return c.withExtra(m.terms.Load().rule, t.latest, t.spent.Load()-t.counted)
 }

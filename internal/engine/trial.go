@@ -32,7 +32,7 @@ type trials struct {
 }
 
 func newTrials(e *Engine) (*trials, error) {
-	store, err := ratelimit.NewRedisStore(e.Link, ratelimit.RedisOptions{})
+	store, err := ratelimit.NewRedisStore(e.Link, ratelimit.RedisOptions{AllowEviction: true})
 	if err != nil {
 		return nil, err
 	}

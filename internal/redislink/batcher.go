@@ -19,7 +19,10 @@ type Program[Op any] struct {
 	// Decode writes the reply into the operations.
 	Decode func(ops []Op, reply string) error
 	// Late, if set, gets an operation that ran although its caller got an error.
-	Late func(op Op)
+	Late func(op Op, fate Fate)
+	// Resolve has the link find out the fate of an operation whose reply is lost. Late then
+	// gets every operation that was sent and failed, unless its error is an [ErrNotSent].
+	Resolve bool
 }
 
 // A Route says where an operation goes and what it weighs.
@@ -46,8 +49,9 @@ type Batcher[Op any] struct {
 // A program is a Program without its type, so that all can share a lane.
 type program struct {
 	*script
-	encode func(c *command, keys []string, args []any) ([]string, []any)
-	late   func(j *job)
+	encode  func(c *command, keys []string, args []any) ([]string, []any)
+	late    func(j *job, fate Fate)
+	resolve bool
 }
 
 // NewBatcher returns a Batcher that lives as long as the link.
@@ -61,12 +65,16 @@ func NewBatcher[Op any](link *Link, p Program[Op]) *Batcher[Op] {
 		c.decode = func(reply string) error { return decode(ops, reply) }
 		return p.Encode(ops, keys, args)
 	}
-	late := func(j *job) {
+	late := func(j *job, fate Fate) {
 		if p.Late != nil {
-			p.Late(j.op.(Op))
+			p.Late(j.op.(Op), fate)
 		}
 	}
-	return &Batcher[Op]{link: link.shared, program: &program{script: newScript(p.Lua), encode: encode, late: late}}
+	life := receiptLife
+	if p.Resolve {
+		life = longReceiptLife
+	}
+	return &Batcher[Op]{link: link.shared, program: &program{script: newScript(p.Lua, life), encode: encode, late: late, resolve: p.Resolve}}
 }
 
 // Do runs op. After an error op may still be written to, so the caller must leave
@@ -105,12 +113,15 @@ func sinceEpoch() time.Duration { return time.Since(epoch) }
 // How long a caller pauses before it asks a migrating slot again.
 const firstPause, lastPause = 2 * time.Millisecond, 50 * time.Millisecond
 
+// MaxWait is the longest that a call waits for its turn.
+func (s *shared) MaxWait() time.Duration { return queueTimeouts * s.opts.Timeout }
+
 func (s *shared) do(ctx context.Context, p *program, op any, route Route) error {
 	if err := ctx.Err(); err != nil {
 		return notSent(err)
 	}
 	now := sinceEpoch()
-	maxWait := queueTimeouts * s.opts.Timeout
+	maxWait := s.MaxWait()
 	if deadline, ok := ctx.Deadline(); ok { // early enough for the caller to hear why
 		left := deadline.Sub(epoch) - now
 		maxWait = min(maxWait, left-left/10-s.tick())

@@ -1,7 +1,6 @@
 package redislink_test
 
 import (
-	"context"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -14,27 +13,6 @@ import (
 	"github.com/protoguard/protoguard/internal/testing/expect"
 	"github.com/protoguard/protoguard/internal/testing/redistest"
 )
-
-func TestRetriesAreBounded(t *testing.T) {
-	t.Parallel()
-	const bound = 10_000
-	c := open(t, redistest.Shared(t, "miniredis").Client(t), redislink.Options{})
-	var tries atomic.Int64
-	var offering sync.WaitGroup
-	offering.Add(1)
-	for range bound + 10 {
-		c.Retry(func(context.Context) bool {
-			tries.Add(1)
-			offering.Wait()
-			return true
-		})
-	}
-	offering.Done()
-	expect.NoError(t, c.Close()) // waits for them
-	if tries.Load() != bound {
-		t.Errorf("%d retries ran, want %d", tries.Load(), bound)
-	}
-}
 
 // go-redis holds one of the user's connections for each probe, until its read timeout.
 func TestProbesOfASilentServerAreBounded(t *testing.T) {

@@ -17,6 +17,7 @@ type request struct {
 	slot    int
 	durable bool
 	argv    []any
+	receipt string // its key
 	number  serialText
 	inDoubt bool // an earlier copy may have run
 }

@@ -170,13 +170,17 @@ func (l *lane) retire(f *flight) {
 func (l *lane) requeue(f *flight) {
 	fronts := map[*[]*job][]*job{}
 	for _, j := range f.jobs {
+		if j.decided.Load() && j.program.resolve {
+			l.link.tell(j, NeverRan)
+			continue
+		}
+		l.queued[f.class]++
 		list := l.queueFor(j.program, f.class).list(j)
 		j.requeued, fronts[list] = true, append(fronts[list], j)
 	}
 	for list, front := range fronts {
 		*list = append(front, *list...)
 	}
-	l.queued[f.class] += len(f.jobs)
 	f.state, f.jobs = withdrawn, nil
 }
 

@@ -33,8 +33,8 @@ const (
 const (
 	// A call waits for its turn for at most this many store timeouts.
 	queueTimeouts = 20
-	maxRetries    = 10_000
-	retryFor      = 30 * time.Second // outlasts a failover
+	// The fate of further commands in doubt stays unknown.
+	maxRetries = 10_000
 )
 
 // Options holds what the stores' RedisOptions have in common, and they document it.
@@ -161,12 +161,6 @@ func (l *Link) Close() error {
 		l.stopSending()
 	})
 	return nil
-}
-
-// Retry calls try in the background until it reports true, the link closes, or
-// half a minute has passed. With too many retries under way it does nothing.
-func (s *shared) Retry(try func(context.Context) bool) {
-	s.retries.Go(maxRetries, retry.Task{Try: try, For: retryFor, MaxPause: probeInterval})
 }
 
 // Briefly returns the context for a check at start-up, which must not keep a server

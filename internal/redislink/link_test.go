@@ -101,9 +101,6 @@ func TestCloseLeavesNoGoroutine(t *testing.T) {
 			wake, _ := c.Listen("topic")
 			receive(t, wake)
 			c.wantCount(t, 1)
-			owing := open(t, client, redislink.Options{Timeout: time.Millisecond}) // Close waits that long for retries
-			owing.Retry(func(context.Context) bool { return false })
-			expect.NoError(t, owing.Close())
 			if broken {
 				server.Stop(t)
 				_, err := c.add(t.Context(), c.key)

@@ -7,7 +7,7 @@ import (
 )
 
 // The probe writes a receipt, so it fails on a read-only or full server too.
-var probeScript = newScript("local function run() return '' end")
+var probeScript = newScript("local function run() return '' end", receiptLife)
 
 // A probe is a flight without calls, which asks whether the node is well. Nothing
 // cancels it, so it also makes the connection that the next call needs.

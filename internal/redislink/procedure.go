@@ -105,7 +105,7 @@ func (l *Link) NewProcedure(lua string) *Procedure {
 			return keys, args
 		},
 		Decode: decodeReplies,
-		Late: func(c *invocation) {
+		Late: func(c *invocation, _ Fate) {
 			if c.Late != nil && c.err == nil {
 				c.Late(c.reply)
 			}

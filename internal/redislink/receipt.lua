@@ -19,12 +19,12 @@ if receipt and receipt >= serial then
   if string.sub(receipt, 1, 13) ~= serial then return redis.error_reply('STALE a later batch has run') end
   if string.sub(receipt, 14, 14) == '=' then
     -- A WAIT behind this script covers only writes of this connection.
-    redis.call('PEXPIRE', KEYS[1], '60000')
+    redis.call('PEXPIRE', KEYS[1], RECEIPT_LIFE)
     return string.sub(receipt, 15)
   end
 end
 
 local time = redis.call('TIME')
 local reply, kept = run(time[1] * 1000000 + time[2], values)
-redis.call('SET', KEYS[1], serial .. '=' .. (kept or reply), 'PX', '60000')
+redis.call('SET', KEYS[1], serial .. '=' .. (kept or reply), 'PX', RECEIPT_LIFE)
 return reply

@@ -4,6 +4,8 @@ import (
 	"crypto/rand"
 	_ "embed"
 	"strconv"
+	"strings"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 )
@@ -16,8 +18,8 @@ type script struct {
 }
 
 // newScript wraps Lua that defines run(now) in the receipt check.
-func newScript(lua string) *script {
-	source := "local readsKeys\n" + lua + "\n" + receiptLua
+func newScript(lua string, receiptLife time.Duration) *script {
+	source := "local readsKeys\n" + lua + "\n" + strings.ReplaceAll(receiptLua, "RECEIPT_LIFE", "'"+strconv.FormatInt(receiptLife.Milliseconds(), 10)+"'")
 	return &script{source: source, sha: redis.NewScript(source).Hash()}
 }
 

@@ -2,6 +2,7 @@ package redislink
 
 import (
 	"cmp"
+	"errors"
 	"runtime"
 	"slices"
 	"time"
@@ -119,8 +120,8 @@ func (s *sender) encode(f *flight) {
 			r = s.link.newReceipts()
 			s.receipts[c.program] = r
 		}
-		c.number, oldest = r.next(), min(oldest, c.jobs[0].queued)
-		s.keys, s.args = c.program.encode(c, append(s.keys[:0], r.key(c.slot)), s.args[:0])
+		c.receipt, c.number, oldest = r.key(c.slot), r.next(), min(oldest, c.jobs[0].queued)
+		s.keys, s.args = c.program.encode(c, append(s.keys[:0], c.receipt), s.args[:0])
 		c.build(f, s.keys, s.args)
 		clear(s.args)
 	}
@@ -203,7 +204,7 @@ func (s *sender) finish(f *flight, began time.Duration) (next *flight, ok bool) 
 	}
 	if state == active || state == abandoned {
 		for _, c := range done {
-			s.deliver(c)
+			s.deliver(c, written)
 		}
 	}
 	return next, state == active
@@ -243,31 +244,40 @@ func (f *flight) retry(failed []*command, written bool) *flight {
 }
 
 // deliver answers a command's callers.
-func (s *sender) deliver(c *command) {
-	err := c.err
+func (s *sender) deliver(c *command, written bool) {
+	err, fate := c.err, NeverRan
+	c.inDoubt = c.inDoubt || err != nil && written && !isReply(err)
 	switch {
 	case err == nil:
-		err = c.decode(c.reply)
+		if err, fate = c.decode(c.reply), Ran; err != nil {
+			fate = Unknown
+		}
 		if trouble := cmp.Or(err, c.unacknowledged); trouble != nil {
 			s.link.reporter.logFailure(trouble)
 		}
+	case !isReply(err):
+		err = overloaded("its connection broke: " + err.Error())
+	case c.inDoubt:
 	case isMigration(err):
 		err = notSent(errMigrating)
 	case isCrossSlot(err):
 		s.link.slotted.Store(true)
 		err = notSent(errResharded)
-	case !isReply(err):
-		err = overloaded("its connection broke: " + err.Error())
-	case !c.inDoubt && isRefusal(err):
+	case isRefusal(err):
 		err = notSent(err)
 	}
+	resolving := c.err != nil && c.inDoubt && c.program.resolve
 	for _, j := range c.jobs {
 		outcome := err
 		if err == nil && j.Durable {
 			outcome = c.unacknowledged
 		}
-		if received := j.finish(outcome) && outcome == nil; err == nil && !received {
-			s.link.goroutines.Go(func() { c.program.late(j) }) // a job that failed is not reused
+		if informed := j.finish(outcome) && (outcome == nil || errors.Is(outcome, ErrNotSent)); !informed && !resolving {
+			s.link.tell(j, fate) // a job that failed is not reused
 		}
+	}
+	if resolving {
+		delete(s.receipts, c.program) // a later batch would overwrite the receipt
+		s.link.resolve(c)
 	}
 }

@@ -33,7 +33,7 @@ func spender(t testing.TB, cost int, budget int64) (call func() string, roundTri
 
 func TestMostSpendsMakeNoRoundTrip(t *testing.T) {
 	t.Parallel()
-	for cost, want := range map[int]int{1: 38, 100: 20, 4000: 2} {
+	for cost, want := range map[int]int{1: 20, 100: 11, 4000: 2} {
 		call, roundTrips := spender(t, cost, 1e15)
 		expect.Equal(t, "the call", call(), rig.OK)
 		expect.Equal(t, fmt.Sprint("round trips with a cost of ", cost), roundTrips(), want)

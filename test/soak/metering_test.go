@@ -124,7 +124,7 @@ type streams struct {
 	serial  atomic.Int64
 
 	mu sync.Mutex
-	// unanswered counts, by key, the streams whose admission may have failed halfway.
+	// unanswered counts, by key, the streams whose server may have died as it admitted them.
 	unanswered map[string]int64
 }
 
@@ -148,7 +148,7 @@ func (s *streams) read(server int, name string, req *rig.Request, most int) {
 	r, received := s.client(server).Stream(s.t.Context(), meteredMethod, req, most, streamHeader, name)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.unanswered[req.GetPhone()] += int64(one(received == 0 && r.Outcome != rig.Limited))
+	s.unanswered[req.GetPhone()] += int64(one(received == 0 && r.Outcome == "Unavailable"))
 }
 
 // occupy starts a long stream on a budget of its own, for a kill to strike.
@@ -205,13 +205,15 @@ type books struct {
 	Spent, Billed, Charged              int64
 }
 
-// auditStreams compares units spent, billed and charged. A counter may exceed what was
-// spent by one reservation for each stream that was killed, and each failure of the store.
+// auditStreams compares units spent, billed and charged. They are equal whatever the store
+// has done, unless a server was killed. Then a counter may lack what that had yet to report,
+// and has its reservations until their lease ends.
 func auditStreams(ledger []event, counters, unanswered map[string]int64) (b books) {
 	type stream struct {
-		key                   string
-		spent, billed, doubts int64
-		killed                bool
+		key           string
+		spent, billed int64
+		unsettled     bool // the store failed it, so its process had more to report
+		killed        bool
 	}
 	all := map[string]*stream{}
 	for _, e := range ledger {
@@ -220,7 +222,7 @@ func auditStreams(ledger []event, counters, unanswered map[string]int64) (b book
 			all[e.Run] = &stream{key: e.Phone}
 		case e.Kind == killed:
 			for run, s := range all {
-				s.killed = s.killed || s.billed == 0 && strings.HasPrefix(run, e.Run)
+				s.killed = s.killed || (s.billed == 0 || s.unsettled) && strings.HasPrefix(run, e.Run)
 			}
 		case s == nil:
 		case e.Kind == spent:
@@ -228,24 +230,25 @@ func auditStreams(ledger []event, counters, unanswered map[string]int64) (b book
 		case e.Kind == billed:
 			s.billed += e.Units
 		default:
-			s.doubts += int64(one(e.Kind == inDoubt))
+			s.unsettled = s.unsettled || e.Kind == inDoubt
 			b.Abandoned += one(e.Kind == abandoned)
 			b.Refused += one(e.Kind == ranOut)
 		}
 	}
-	spentOn, doubtsOn := map[string]int64{}, map[string]int64{}
+	spentOn, killedOn, unreportedOn := map[string]int64{}, map[string]int64{}, map[string]int64{}
 	for _, s := range all {
 		spentOn[s.key] += s.spent
-		doubtsOn[s.key] += s.doubts + int64(one(s.killed))
+		killedOn[s.key] += int64(one(s.killed))
+		unreportedOn[s.key] += s.spent * int64(one(s.killed))
 		b.Streams, b.Spent, b.Billed = b.Streams+1, b.Spent+s.spent, b.Billed+s.billed
 		b.Killed += one(s.killed && s.spent > 0)
 		b.wrong.Misbilled += one(!s.killed && s.billed != s.spent)
 	}
 	for key, charged := range counters {
 		b.Keys, b.ExactKeys, b.Charged = b.Keys+1, b.ExactKeys+one(charged == spentOn[key]), b.Charged+charged
-		b.wrong.Overspent += one(spentOn[key] > budget)
-		b.wrong.Undercharged += one(charged < spentOn[key])
-		b.wrong.Overcharged += one(charged > spentOn[key]+(doubtsOn[key]+unanswered[key])*reservation)
+		b.wrong.Overspent += one(spentOn[key]-unreportedOn[key] > budget)
+		b.wrong.Undercharged += one(charged < spentOn[key]-unreportedOn[key])
+		b.wrong.Overcharged += one(charged > spentOn[key]+(killedOn[key]+unanswered[key])*reservation)
 	}
 	return b
 }
@@ -268,6 +271,7 @@ func TestAuditFindsEachWrongCharge(t *testing.T) {
 		"charged its maximum":   {stream(5, bill(5), kill), reservation, wrong{Overcharged: 1}},
 		"one reservation lost":  {stream(5, kill), 5 + reservation, wrong{}},
 		"two reservations lost": {stream(5, kill), 2 * reservation, wrong{Overcharged: 1}},
+		"off after a fault":     {stream(5, event{Kind: inDoubt, Run: "1/a"}, bill(5)), 6, wrong{Overcharged: 1}},
 		"beyond the budget":     {stream(budget+1, bill(budget+1)), budget + 1, wrong{Overspent: 1}},
 	} {
 		expect.Equal(t, name, auditStreams(tc.ledger, map[string]int64{"k": tc.counter}, nil).wrong, tc.want)
