@@ -20,7 +20,7 @@ import (
 var (
 	rounds     = flag.Int("rounds", 5, "turns for each contender; the median counts")
 	alone      = flag.Bool("alone", false, "leave out the peers, for a profile")
-	only       = flag.String("peers", "", "run only the peers with these names, separated by commas")
+	only       = flag.String("peers", "", "run only the first contender and those with these names, separated by commas")
 	partitions = flag.Int("partitions", 6, "for the rows with partitions")
 	turn       = flag.Duration("turn", 600*time.Millisecond, "length of a turn")
 )
@@ -37,16 +37,19 @@ type contender struct {
 // A setting is one Redis deployment.
 type setting struct {
 	connect    func(testing.TB) redis.UniversalClient
+	addrs      []string                // for a client of another make
 	nodes      []redis.UniversalClient // direct, for statistics
 	partitions int
 	// With a pace, that many calls begin in each second, whenever the earlier ones end.
 	pace int
+	// prepare fills the emptied Redis before each turn of the contender with that name.
+	prepare map[string]func()
 }
 
 func single(b *testing.B) setting {
 	b.Helper()
 	server := redistest.Start(b)
-	return setting{connect: func(t testing.TB) redis.UniversalClient { return server.Client(t) }, nodes: []redis.UniversalClient{server.Client(b)}}
+	return setting{connect: func(t testing.TB) redis.UniversalClient { return server.Client(t) }, addrs: []string{server.Addr}, nodes: []redis.UniversalClient{server.Client(b)}}
 }
 
 func delayed(b *testing.B) setting { return away(b, time.Millisecond) }
@@ -56,7 +59,7 @@ func away(b *testing.B, roundTrip time.Duration) setting {
 	server := redistest.Start(b)
 	proxy := redistest.NewProxy(b, server.Addr)
 	proxy.Delay(0, roundTrip)
-	return setting{connect: proxy.Client, nodes: []redis.UniversalClient{server.Client(b)}}
+	return setting{connect: proxy.Client, addrs: []string{proxy.Addr}, nodes: []redis.UniversalClient{server.Client(b)}}
 }
 
 func cluster(b *testing.B) setting {
@@ -64,7 +67,7 @@ func cluster(b *testing.B) setting {
 	c := redistest.StartCluster(b)
 	s := setting{connect: func(t testing.TB) redis.UniversalClient { return c.Client(t) }}
 	for shard := range 3 {
-		s.nodes = append(s.nodes, c.Master(shard).Client(b))
+		s.nodes, s.addrs = append(s.nodes, c.Master(shard).Client(b)), append(s.addrs, c.Master(shard).Addr)
 	}
 	return s
 }
@@ -116,7 +119,10 @@ var serial atomic.Int64
 // measure runs callers in closed loops. The first quarter of the time warms up.
 func (s setting) measure(b *testing.B, callers int, length time.Duration, c contender) sample {
 	b.Helper()
-	if s.flush(b); s.pace > 0 {
+	if s.flush(b); s.prepare[c.name] != nil {
+		s.prepare[c.name]()
+	}
+	if s.pace > 0 {
 		return s.measurePaced(b, length, c)
 	}
 	ctx, cancel := context.WithCancel(b.Context()) // cancellable, as a server's are
@@ -190,7 +196,7 @@ type race struct {
 func (s setting) race(b *testing.B, callers int, length time.Duration, contenders ...contender) race {
 	b.Helper()
 	contenders = append(contenders[:1:1], slices.DeleteFunc(contenders[1:], func(c contender) bool {
-		return *alone || *only != "" && !slices.Contains(strings.Split(*only, ","), c.name)
+		return *alone && c.class != "" || *only != "" && !slices.Contains(strings.Split(*only, ","), c.name)
 	})...)
 	r := race{contenders: contenders, samples: make([][]sample, len(contenders))}
 	for round := range *rounds {
@@ -239,9 +245,18 @@ func (r race) best(f figure, sign float64, classes ...string) int {
 	return best
 }
 
+// fastest returns the fastest of all the peer limiters.
+func (r race) fastest() int { return r.best(perSecond, 1, anyPeer...) }
+
+func (r race) index(name string) int {
+	return slices.IndexFunc(r.contenders, func(c contender) bool { return c.name == name })
+}
+
 // ratio is the median of ours over the peer's, each from the same round.
-func (r race) ratio(peer int, f figure) float64 {
-	return median(*rounds, func(round int) float64 { return f(r.samples[0][round]) / f(r.samples[peer][round]) })
+func (r race) ratio(peer int, f figure) float64 { return r.ratioOf(0, peer, f) }
+
+func (r race) ratioOf(us, peer int, f figure) float64 {
+	return median(*rounds, func(round int) float64 { return f(r.samples[us][round]) / f(r.samples[peer][round]) })
 }
 
 func must(t testing.TB, err error) {

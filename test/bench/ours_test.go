@@ -5,7 +5,6 @@ import (
 	"encoding/binary"
 	"fmt"
 	"log/slog"
-	"math"
 	"net"
 	"strings"
 	"sync/atomic"
@@ -55,11 +54,17 @@ func guard(b *testing.B, policy string, opts ...interceptor.Option) grpc.UnarySe
 
 func newGuard(b *testing.B, policy string, opts ...interceptor.Option) *interceptor.Guard {
 	b.Helper()
+	return newGuardFor(b, "", policy, opts...)
+}
+
+// newGuardFor takes "stream " for a method that receives one.
+func newGuardFor(b *testing.B, stream, policy string, opts ...interceptor.Option) *interceptor.Guard {
+	b.Helper()
 	files := prototest.Files(b, map[string]string{"bench.proto": `syntax = "proto3";
 		package grpc.health.v1;
 		import "protoguard/v1/policy.proto";
 		message HealthCheckRequest { string service = 1; }
-		service S { rpc Call(HealthCheckRequest) returns (HealthCheckRequest) { option (protoguard.v1.method) = {` + policy + `}; } }`})
+		service S { rpc Call(` + stream + `HealthCheckRequest) returns (HealthCheckRequest) { option (protoguard.v1.method) = {` + policy + `}; } }`})
 	g, err := interceptor.New(append(opts, interceptor.WithFiles(files), interceptor.WithLogger(slog.New(slog.NewTextHandler(failure{b}, nil))))...)
 	must(b, err)
 	b.Cleanup(func() { must(b, g.Close()) })
@@ -106,12 +111,14 @@ func (*decisionCount) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.
 func (c *decisionCount) ProcessHook(next redis.ProcessHook) redis.ProcessHook {
 	return func(ctx context.Context, cmd redis.Cmder) error {
 		// The script's name, its digest, the number of keys, the receipt, the key, the serial, and the
-		// key's group. GROUP_WANTED is its fourth double, as ratelimit/batch.go describes.
-		const argCount, argKey, argGroup, wantedAt = 8, 4, 6, 1 + 3*8
+		// operations. ratelimit/batch.go describes those: each has its length, and its number of calls.
+		const argCount, argKey, argOperations, callsAt = 7, 4, 6, 6
 		if args := cmd.Args(); len(args) == argCount {
 			key, _ := args[argKey].(*string)
-			if group, ok := args[argGroup].(*string); ok && key != nil && strings.Contains(*key, ":r1:") {
-				c.Add(int64(math.Float64frombits(binary.BigEndian.Uint64([]byte((*group)[wantedAt:])))))
+			if operations, ok := args[argOperations].(*string); ok && key != nil && strings.Contains(*key, ":r1:") {
+				for rest := []byte(*operations); len(rest) > 0; rest = rest[binary.LittleEndian.Uint16(rest):] {
+					c.Add(int64(binary.LittleEndian.Uint16(rest[callsAt:])))
+				}
 			}
 		}
 		return next(ctx, cmd)
@@ -120,8 +127,8 @@ func (c *decisionCount) ProcessHook(next redis.ProcessHook) redis.ProcessHook {
 
 func ours(w work) contender { return contender{name: "protoguard", work: w} }
 
-// overGRPC makes calls to a real server on loopback, over four connections.
-func overGRPC(b *testing.B, intercept grpc.UnaryServerInterceptor, reqs []*message) work {
+// serveGRPC starts a real server on loopback, and returns its address.
+func serveGRPC(b *testing.B, intercept grpc.UnaryServerInterceptor) string {
 	b.Helper()
 	server := grpc.NewServer()
 	server.RegisterService(&grpc.ServiceDesc{ServiceName: "grpc.health.v1.S", Methods: []grpc.MethodDesc{{
@@ -138,13 +145,22 @@ func overGRPC(b *testing.B, intercept grpc.UnaryServerInterceptor, reqs []*messa
 	must(b, err)
 	go func() { _ = server.Serve(listener) }()
 	b.Cleanup(server.Stop)
+	return listener.Addr().String()
+}
 
-	var conns [4]*grpc.ClientConn
-	for i := range conns {
-		conns[i], err = grpc.NewClient(listener.Addr().String(), grpc.WithTransportCredentials(insecure.NewCredentials()))
-		must(b, err)
-		b.Cleanup(func() { _ = conns[i].Close() })
-	}
+func dial(b *testing.B, addr string) *grpc.ClientConn {
+	b.Helper()
+	conn, err := grpc.NewClient(addr, grpc.WithTransportCredentials(insecure.NewCredentials()))
+	must(b, err)
+	b.Cleanup(func() { _ = conn.Close() })
+	return conn
+}
+
+// overGRPC makes calls to a real server, over four connections.
+func overGRPC(b *testing.B, intercept grpc.UnaryServerInterceptor, reqs []*message) work {
+	b.Helper()
+	addr := serveGRPC(b, intercept)
+	conns := [...]*grpc.ClientConn{dial(b, addr), dial(b, addr), dial(b, addr), dial(b, addr)}
 	return func(ctx context.Context, caller, n int) error {
 		return conns[caller%len(conns)].Invoke(ctx, method, reqs[n%len(reqs)], new(message))
 	}

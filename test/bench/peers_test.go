@@ -14,12 +14,17 @@ import (
 	"github.com/redis/go-redis/v9"
 	"github.com/ulule/limiter/v3"
 	ulule "github.com/ulule/limiter/v3/drivers/store/redis"
+	"github.com/valkey-io/valkey-go"
 )
 
 const (
 	stock     = "stock"
 	pipelined = "auto-pipelined"
+	// script is the class of the fastest known way to count in Redis.
+	script = "script"
 )
+
+var anyPeer = []string{stock, pipelined, script}
 
 var errRefused = errors.New("refused")
 
@@ -51,6 +56,25 @@ func redisRateCheck(_ *testing.B, client redis.UniversalClient, per time.Duratio
 	}
 }
 
+// valkeyCheck is a fixed window as one would write it by hand, on a client that pipelines by itself.
+func (s setting) valkeyCheck(b *testing.B, per time.Duration) check {
+	b.Helper()
+	client, err := valkey.NewClient(valkey.ClientOption{InitAddress: s.addrs, DisableCache: true})
+	must(b, err)
+	b.Cleanup(client.Close)
+	args, window := []string{strconv.FormatInt(per.Milliseconds(), 10)}, valkey.NewLuaScript(`
+		local used = redis.call('INCR', KEYS[1])
+		if used == 1 then redis.call('PEXPIRE', KEYS[1], ARGV[1]) end
+		return {used, redis.call('PTTL', KEYS[1])}`)
+	return func(ctx context.Context, key string) error {
+		reply, err := window.Exec(ctx, client, []string{key}, args).AsIntSlice()
+		if err == nil && reply[0] > highLimit {
+			return errRefused
+		}
+		return err
+	}
+}
+
 // limiters returns each peer as it comes and on auto-pipelining, called directly.
 // Neither has a way to check several limits but one after another.
 func (s setting) limiters(b *testing.B, reqs []*message, periods ...time.Duration) []contender {
@@ -59,6 +83,20 @@ func (s setting) limiters(b *testing.B, reqs []*message, periods ...time.Duratio
 	for i := range keys {
 		for _, req := range reqs {
 			keys[i] = append(keys[i], strconv.Itoa(i)+":"+req.GetService())
+		}
+	}
+	inTurn := func(newCheck func(per time.Duration) check) work {
+		var checks []check
+		for _, per := range periods {
+			checks = append(checks, newCheck(per))
+		}
+		return func(ctx context.Context, _, n int) error {
+			for i, check := range checks {
+				if err := check(ctx, keys[i][n%len(reqs)]); err != nil {
+					return err
+				}
+			}
+			return nil
 		}
 	}
 	var peers []contender
@@ -74,21 +112,10 @@ func (s setting) limiters(b *testing.B, reqs []*message, periods ...time.Duratio
 				must(b, err)
 				peer.name += "+ap"
 			}
-			var checks []check
-			for _, per := range periods {
-				checks = append(checks, peer.check(b, client, per))
-			}
-			peers = append(peers, contender{peer.name, class, func(ctx context.Context, _, n int) error {
-				for i, check := range checks {
-					if err := check(ctx, keys[i][n%len(reqs)]); err != nil {
-						return err
-					}
-				}
-				return nil
-			}})
+			peers = append(peers, contender{peer.name, class, inTurn(func(per time.Duration) check { return peer.check(b, client, per) })})
 		}
 	}
-	return peers
+	return append(peers, contender{"valkey-go script", script, inTurn(func(per time.Duration) check { return s.valkeyCheck(b, per) })})
 }
 
 // commands returns a fixed window in one command, as it comes and on auto-pipelining, and

@@ -25,13 +25,18 @@ const (
 	chart  = "docs/images/throughput.svg"
 )
 
-// headlines are the rows of the README's table: its label for each, and the
-// table and limitRow that the figures come from.
-var headlines = []struct{ label, table, row string }{
-	{"One Redis, 256 callers", "loopback", "limit"},
-	{"One Redis, a lone caller", "loopback", "lone"},
-	{"Cluster, 256 callers", "cluster", "limit"},
-	{"Cluster with partitions, 256 callers", "partitions", "limit"},
+// headlines are the rows of the README's table: its label for each, the table that the
+// figures come from, and their place in it.
+var headlines = []struct {
+	label, table, row string
+	column            int // in the table of rules
+}{
+	{"A limit, 256 callers", "rules", "fixed", 0},
+	{"A monthly quota, 256 callers", "rules", "month", 0},
+	{"An outcome limit, 256 callers", "rules", "outcome", 0},
+	{"A limit, a lone caller", "rules", "fixed", 2},
+	{"A limit on Cluster, 256 callers", "cluster", "limit", 0},
+	{"The same with partitions", "partitions", "limit", 0},
 }
 
 // A table becomes the part of the page between two comments that bear its name.
@@ -40,6 +45,7 @@ type table struct {
 	name  string
 	lines []line
 	races []titledRace
+	grid  *grid // in place of the lines
 }
 
 type line struct {
@@ -67,10 +73,10 @@ func (t *table) fact(work, ours, target string, met bool) {
 	t.add(line{work: work, ours: ours, target: target, met: met})
 }
 
-// speed compares calls per second with the fastest peer of a class. A line
+// speed compares calls per second with the fastest peer of the classes. A line
 // without a title goes on from the one above.
-func (t *table) speed(title string, r race, target float64, class string) {
-	peer := r.best(perSecond, 1, class)
+func (t *table) speed(title string, r race, target float64, classes ...string) {
+	peer := r.best(perSecond, 1, classes...)
 	l := line{work: title, peer: r.contenders[peer].name + ": " + count(r.median(peer, perSecond)) + "/s", ratio: r.ratio(peer, perSecond)}
 	if title != "" {
 		l.ours = fmt.Sprintf("%s/s (%s, %s)", count(r.median(0, perSecond)), span(r.median(0, p50)), span(r.median(0, p99)))
@@ -82,9 +88,9 @@ func (t *table) speed(title string, r race, target float64, class string) {
 	t.add(l)
 }
 
-// cost compares a duration with the stock peer that has the shortest.
+// cost compares a duration with the peer that has the shortest.
 func (t *table) cost(title string, r race, f figure, target float64) {
-	peer := r.best(f, -1, stock)
+	peer := r.best(f, -1, anyPeer...)
 	l := line{work: title, ours: span(r.median(0, f)), peer: r.contenders[peer].name + ": " + span(r.median(peer, f)), ratio: r.ratio(peer, f)}
 	if target > 0 {
 		l.target, l.met = fmt.Sprint("at most ", target), l.ratio <= target
@@ -114,6 +120,9 @@ func span(nanos float64) string {
 
 // markdown has a row for each piece of work, with all its peers in one cell.
 func (t *table) markdown(withTargets bool) string {
+	if t.grid != nil {
+		return t.grid.markdown(withTargets)
+	}
 	out := "| Work | protoguard (p50, p99) | Peers (ratio) |\n| --- | --- | ---"
 	for _, l := range t.lines {
 		if l.work != "" {
@@ -126,26 +135,37 @@ func (t *table) markdown(withTargets bool) string {
 			out += fmt.Sprintf(" (%.2f)", l.ratio)
 		}
 		if withTargets && l.target != "" {
-			out += fmt.Sprintf(" [target %s: %s]", l.target, map[bool]string{true: "met", false: "MISSED"}[l.met])
+			out += verdict(l.target, l.met)
 		}
 	}
 	return out + " |\n"
 }
 
-// headline returns the README's cells for a limitRow, or "" if that did not run.
-func (t *table) headline(name string) string {
-	row := limitRows[slices.IndexFunc(limitRows, func(row limitRow) bool { return row.name == name })]
-	for _, r := range t.races {
-		if r.title != row.title {
-			continue
-		}
-		fastest := func(class string) string {
-			peer := r.best(perSecond, 1, class)
-			return fmt.Sprintf("%s (%s)", count(r.median(peer, perSecond)), strings.TrimSuffix(r.contenders[peer].name, "+ap"))
-		}
-		return fmt.Sprintf(" %s | %s | %s |", count(r.median(0, perSecond)), fastest(stock), fastest(pipelined))
+func verdict(target string, met bool) string {
+	return fmt.Sprintf(" [target %s: %s]", target, map[bool]string{true: "met", false: "MISSED"}[met])
+}
+
+func (t *table) ran() bool {
+	return len(t.lines) > 0 || t.grid != nil && slices.ContainsFunc(t.grid.races[:], func(r race) bool { return r.samples != nil })
+}
+
+// headline returns the README's cells for a row, or "" if that did not run.
+func (t *table) headline(name string, column int) string {
+	r, us := race{}, -1
+	if t.grid != nil {
+		r = t.grid.races[column]
+		us = r.index(name)
 	}
-	return ""
+	for _, titled := range t.races {
+		if slices.ContainsFunc(limitRows, func(row limitRow) bool { return row.name == name && row.title == titled.title }) {
+			r, us = titled.race, 0
+		}
+	}
+	if us < 0 {
+		return ""
+	}
+	peer := r.fastest()
+	return fmt.Sprintf(" %s | %s (%s) | %.1f |", count(r.median(us, perSecond)), count(r.median(peer, perSecond)), r.contenders[peer].name, r.ratioOf(us, peer, perSecond))
 }
 
 // draw charts the limiters' rows, each on a scale of its own.
@@ -155,7 +175,7 @@ func (t *table) draw() string {
 	for _, r := range t.races[:min(len(t.races), len(limitRows))] {
 		y += 30
 		fmt.Fprintf(&bars, `<text x="12" y="%d" font-weight="bold">%s</text>`+"\n", y, r.title)
-		shown := []int{0, r.best(perSecond, 1, pipelined), r.best(perSecond, 1, stock)}
+		shown := []int{0, r.best(perSecond, 1, script), r.best(perSecond, 1, pipelined), r.best(perSecond, 1, stock)}
 		most := 0.0
 		for _, i := range shown {
 			most = max(most, r.median(i, perSecond))
@@ -179,7 +199,7 @@ func (t *table) publish(root string) error {
 		return err
 	}
 	for _, h := range headlines {
-		if cells := t.headline(h.row); h.table == t.name && cells != "" {
+		if cells := t.headline(h.row, h.column); h.table == t.name && cells != "" {
 			if err := replaceBetween(filepath.Join(root, readme), "| "+h.label+" |", "\n", cells); err != nil {
 				return err
 			}
@@ -231,7 +251,7 @@ func serverVersion() string {
 // publishAll leaves alone the tables and the README's rows that did not run.
 func publishAll(root string, tables []*table) error {
 	for _, t := range tables {
-		if len(t.lines) == 0 {
+		if !t.ran() {
 			continue
 		}
 		if err := t.publish(root); err != nil {
@@ -244,7 +264,7 @@ func publishAll(root string, tables []*table) error {
 func TestMain(m *testing.M) {
 	code := m.Run()
 	for _, t := range tables {
-		if len(t.lines) > 0 {
+		if t.ran() {
 			fmt.Printf("\n%s\n\n%s", t.name, t.markdown(true))
 		}
 	}
@@ -269,7 +289,7 @@ func TestPublish(t *testing.T) {
 	expect.NoError(t, os.WriteFile(filepath.Join(root, readme), []byte(read("../..", readme)), 0o644))
 
 	var made []*table
-	for i, name := range []string{"loopback", "cluster", "partitions", "delayed", "distant", "variations", "commands"} {
+	for i, name := range []string{"loopback", "cluster", "partitions", "delayed", "distant", "variations", "commands", "features"} {
 		made = append(made, &table{name: name})
 		for j, row := range limitRows {
 			r := race{contenders: []contender{ours(nil), {name: "slow", class: stock}, {name: "fast", class: stock}, {name: "piped+ap", class: pipelined}}}
@@ -280,13 +300,21 @@ func TestPublish(t *testing.T) {
 			made[i].speed("", r, 4, pipelined)
 		}
 	}
+	rules := race{contenders: []contender{{name: "fixed"}, {name: "month"}, {name: "outcome"}, {name: "by hand", class: script}}}
+	for _, rate := range []float64{900, 600, 150, 300} {
+		rules.samples = append(rules.samples, slices.Repeat([]sample{{perSecond: rate, redisCPU: 2000}}, *rounds))
+	}
+	made = append(made, &table{name: "rules", grid: &grid{[3]race{rules, {}, rules}}})
 	expect.NoError(t, publishAll(root, made))
 
 	for _, want := range []struct{ path, text string }{
-		{readme, "\n| One Redis, 256 callers | 1000 | 200 (fast) | 500 (piped) |\n" +
-			"| One Redis, a lone caller | 1004 | 200 (fast) | 500 (piped) |\n" +
-			"| Cluster, 256 callers | 2000 | 200 (fast) | 500 (piped) |\n" +
-			"| Cluster with partitions, 256 callers | 3000 | 200 (fast) | 500 (piped) |\n\n"},
+		{readme, "\n| A limit, 256 callers | 900 | 300 (by hand) | 3.0 |\n" +
+			"| A monthly quota, 256 callers | 600 | 300 (by hand) | 2.0 |\n" +
+			"| An outcome limit, 256 callers | 150 | 300 (by hand) | 0.5 |\n" +
+			"| A limit, a lone caller | 900 | 300 (by hand) | 3.0 |\n" +
+			"| A limit on Cluster, 256 callers | 2000 | 500 (piped+ap) | 4.0 |\n" +
+			"| The same with partitions | 3000 | 500 (piped+ap) | 6.0 |\n\n"},
+		{page, "\n| Calendar month | 2 µs | 600/s (2.00) |  | 600/s (2.00) |\n"},
 		{page, "\n| " + limitRows[0].title + " | 1000/s (1 ms, 2 ms) | fast: 200/s (5.00); piped+ap: 500/s (2.00) |\n"},
 		{page, "<!-- machine -->\n" + machine() + "<!-- /machine -->"},
 		{chart, ">1000/s<"},

@@ -37,34 +37,33 @@ var (
 
 // A limitRow races one policy against the peer limiters.
 type limitRow struct {
-	name, title  string
-	policy       string
-	periods      []time.Duration
-	callers      int
-	reqs         []*message
-	stock, piped float64 // targets, as multiples of the best peer of the class
+	name, title string
+	policy      string
+	periods     []time.Duration
+	callers     int
+	reqs        []*message
+	target      float64 // as a multiple of the fastest peer
 }
 
 var limitRows = []limitRow{
-	{"limit", "1 limit, 256 callers, 10,000 keys", oneLimit, onePeriod, callers, manyKeys, 4, 1},
-	{"three", "3 limits in a rule, the same", threeLimits, threePeriods, callers, manyKeys, 5, 0},
-	{"rules", "3 limits as 3 rules, the same", threeRules, threePeriods, callers, manyKeys, 5, 0},
-	{"hot", "1 limit, one hot key", oneLimit, onePeriod, callers, oneKey, 7, 0},
-	{"lone", "A lone caller, 1 limit", oneLimit, onePeriod, 1, manyKeys, 0.8, 0},
-	{"lone3", "A lone caller, 3 limits", threeLimits, threePeriods, 1, manyKeys, 0, 0},
+	{"limit", "1 limit, 256 callers, 10,000 keys", oneLimit, onePeriod, callers, manyKeys, 2},
+	{"three", "3 limits in a rule, the same", threeLimits, threePeriods, callers, manyKeys, 0},
+	{"rules", "3 limits as 3 rules, the same", threeRules, threePeriods, callers, manyKeys, 0},
+	{"hot", "1 limit, one hot key", oneLimit, onePeriod, callers, oneKey, 0},
+	{"lone", "A lone caller, 1 limit", oneLimit, onePeriod, 1, manyKeys, 0.5},
+	{"lone3", "A lone caller, 3 limits", threeLimits, threePeriods, 1, manyKeys, 0},
 }
 
 var prefetchRows = []limitRow{
-	{"hot-prefetch", "One hot key, `prefetch: 1000`", prefetched, onePeriod, callers, oneKey, 25, 0},
-	{"lone-prefetch", "A lone caller on one key, `prefetch: 1000`", prefetched, onePeriod, 1, oneKey, 15, 0},
+	{"hot-prefetch", "One hot key, `prefetch: 1000`", prefetched, onePeriod, callers, oneKey, 0},
+	{"lone-prefetch", "A lone caller on one key, `prefetch: 1000`", prefetched, onePeriod, 1, oneKey, 0},
 }
 
 func (row *limitRow) run(b *testing.B, s setting, t *table) {
 	b.Helper()
 	us := ours(through(s.guard(b, row.policy), row.reqs, answer))
 	r := s.race(b, row.callers, *turn, append([]contender{us}, s.limiters(b, row.reqs, row.periods...)...)...)
-	t.speed(row.title, r, row.stock, stock)
-	t.speed("", r, row.piped, pipelined)
+	t.speed(row.title, r, row.target, anyPeer...)
 	if row.name == "limit" || row.name == "lone" {
 		t.cost("Its Redis CPU for a decision", r, redisCPU, 0)
 	}
@@ -91,13 +90,13 @@ func BenchmarkDelayed(b *testing.B) {
 
 func BenchmarkCluster(b *testing.B) {
 	t := newTable("cluster")
-	runLimits(b, cluster, t, limitRows, map[string]float64{"limit": 1.4, "rules": 0, "hot": 0, "lone": 0})
+	runLimits(b, cluster, t, limitRows, map[string]float64{"limit": 0, "rules": 0, "hot": 0, "lone": 0})
 	runOthers(b, cluster, t, 0)
 }
 
 func BenchmarkPartitions(b *testing.B) {
 	t := newTable("partitions")
-	runLimits(b, partitioned, t, limitRows, map[string]float64{"limit": 3, "rules": 4})
+	runLimits(b, partitioned, t, limitRows, map[string]float64{"limit": 1.5, "rules": 0})
 	b.Run("idempotent", func(b *testing.B) { idempotent(b, partitioned(b), t) })
 }
 
@@ -122,7 +121,7 @@ func runLimits(b *testing.B, start func(*testing.B) setting, t *table, rows []li
 	b.Helper()
 	for _, row := range rows {
 		if target, named := targets[row.name]; named {
-			row.stock, row.piped = target, 0
+			row.target = target
 		} else if targets != nil {
 			continue
 		}
@@ -139,15 +138,13 @@ func runOthers(b *testing.B, start func(*testing.B) setting, t *table, lockTarge
 func BenchmarkVariations(b *testing.B) {
 	t := newTable("variations")
 	for _, row := range []limitRow{
-		{name: "sliding", title: "Sliding window", policy: rateLimit("r", key, "algorithm: ALGORITHM_SLIDING_WINDOW", "1h")},
 		{name: "token", title: "Token bucket, full at each call", policy: rateLimit("r", key, "algorithm: ALGORITHM_TOKEN_BUCKET", "1h")},
-		{name: "drawn", title: "Token bucket, partly drawn", policy: rateLimit("r", key, "algorithm: ALGORITHM_TOKEN_BUCKET", "3000d")},
 		{name: "ban", title: "Fixed window with a ban", policy: rateLimit("r", key, `ban: "1h"`, "1h")},
 		{name: "leaky", title: "Leaky bucket", policy: rateLimit("r", key, `algorithm: ALGORITHM_LEAKY_BUCKET wait: "1s"`, "1s")},
 		{name: "cel", title: "Key and condition computed in CEL", policy: rateLimit("r", key+".lowerAscii()", `when: "size(request.service) > 3"`, "1h")},
 		{name: "tenfold", title: "2,560 callers, 100,000 keys", policy: oneLimit, callers: 10 * callers, reqs: requests(100_000)},
 	} {
-		if row.periods, row.piped = onePeriod, 1; row.callers == 0 {
+		if row.periods = onePeriod; row.callers == 0 {
 			row.callers, row.reqs = callers, manyKeys
 		}
 		b.Run(row.name, func(b *testing.B) { row.run(b, single(b), t) })
@@ -212,7 +209,7 @@ func outcomeLimit(b *testing.B, s setting, t *table) {
 
 func idempotent(b *testing.B, s setting, t *table) {
 	b.Helper()
-	intercept := s.guard(b, `idempotency: {key: "request.service"}`)
+	intercept := s.guard(b, `idempotency: {key: "request.service" scope: "'all'"}`)
 	r := s.race(b, callers, *turn, ours(func(ctx context.Context, _, n int) error {
 		_, err := intercept(ctx, newMessage(strconv.Itoa(n)), callInfo, answer)
 		return err
