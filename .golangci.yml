@@ -34,7 +34,7 @@ linters:
     depguard:
       rules:
         stores:
-          files: ["**/ratelimit/**", "**/idempotency/**", "**/lock/**", "**/internal/redislink/**", "**/internal/keyhash/**"]
+          files: ["**/ratelimit/**", "**/idempotency/**", "**/lock/**", "**/internal/redislink/**", "**/internal/ground/keyhash/**"]
           deny:
             - { pkg: google.golang.org/protobuf, desc: the stores are usable without protobuf }
             - { pkg: google.golang.org/genproto, desc: the stores are usable without protobuf }
@@ -52,7 +52,7 @@ linters:
             - { pkg: github.com/protoguard/protoguard/idempotency, desc: rules compile without a store }
             - { pkg: github.com/protoguard/protoguard/lock, desc: rules compile without a store }
         engine:
-          files: ["**/internal/engine/**", "**/internal/override/**", "**/internal/answer/**", "**/internal/clientip/**"]
+          files: ["**/internal/engine/**", "**/internal/engine/override/**", "**/internal/engine/answer/**", "**/internal/transport/clientip/**"]
           deny:
             - { pkg: google.golang.org/grpc, desc: the engine knows no transport }
             - { pkg: github.com/grpc-ecosystem/, desc: the engine knows no transport }
@@ -60,10 +60,10 @@ linters:
             - { pkg: net/http, desc: the engine knows no transport }
             - { pkg: github.com/protoguard/protoguard/interceptor, desc: the engine knows no transport }
         gateway:
-          files: ["**/adapter/gateway/*.go", "**/internal/httpapi/*.go"]
+          files: ["**/adapter/gateway/*.go", "**/internal/transport/httpapi/*.go"]
           deny:
             - { pkg: github.com/protoguard/protoguard/internal/engine, desc: a gateway links no server code }
-            - { pkg: github.com/protoguard/protoguard/internal/adapt, desc: a gateway links no server code }
+            - { pkg: github.com/protoguard/protoguard/internal/transport/adapt, desc: a gateway links no server code }
             - { pkg: github.com/protoguard/protoguard/interceptor, desc: a gateway links no server code }
         client:
           files: ["**/client/*.go", "!$test"]
@@ -73,7 +73,7 @@ linters:
             - { pkg: github.com/protoguard/protoguard/rules, desc: clients link no CEL }
             - { pkg: github.com/protoguard/protoguard/interceptor, desc: clients link no server code }
         library:
-          files: ["!$test", "!**/cmd/**", "!**/test/**", "!**/internal/testing/**", "!**/examples/**"]
+          files: ["!$test", "!**/cmd/**", "!**/test/**", "!**/internal/testing/**", "!**/examples/**", "!**/*test/*.go"]
           deny:
             - { pkg: github.com/alicebob/miniredis, desc: users' binaries link no test server }
             - { pkg: github.com/protoguard/protoguard/internal/testing/, desc: users' binaries link no test rig }

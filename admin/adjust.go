@@ -6,8 +6,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/protoguard/protoguard/internal/keyscheme"
-	"github.com/protoguard/protoguard/internal/override"
+	"github.com/protoguard/protoguard/internal/engine/keyscheme"
+	"github.com/protoguard/protoguard/internal/engine/override"
 	"github.com/protoguard/protoguard/ratelimit"
 )
 

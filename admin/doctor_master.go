@@ -8,7 +8,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/protoguard/protoguard/internal/duration"
+	"github.com/protoguard/protoguard/internal/ground/duration"
 	"github.com/protoguard/protoguard/internal/redislink"
 )
 

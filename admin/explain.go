@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/protoguard/protoguard/internal/describe"
+	"github.com/protoguard/protoguard/internal/policy/describe"
 )
 
 // A Method is the rules that apply to one method, after inheritance.

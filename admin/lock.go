@@ -3,7 +3,7 @@ package admin
 import (
 	"context"
 
-	"github.com/protoguard/protoguard/internal/describe"
+	"github.com/protoguard/protoguard/internal/policy/describe"
 	"github.com/protoguard/protoguard/lock"
 	"github.com/protoguard/protoguard/rules"
 )

@@ -7,7 +7,7 @@ import (
 
 	"github.com/agnivade/levenshtein"
 
-	"github.com/protoguard/protoguard/internal/describe"
+	"github.com/protoguard/protoguard/internal/policy/describe"
 	"github.com/protoguard/protoguard/rules"
 )
 

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/override"
+	"github.com/protoguard/protoguard/internal/engine/override"
 )
 
 // An Override is a [Change] that is in force.

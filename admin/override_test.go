@@ -10,7 +10,7 @@ import (
 
 	"github.com/protoguard/protoguard/admin"
 	"github.com/protoguard/protoguard/interceptor"
-	"github.com/protoguard/protoguard/internal/override"
+	"github.com/protoguard/protoguard/internal/engine/override"
 	"github.com/protoguard/protoguard/internal/testing/expect"
 	"github.com/protoguard/protoguard/internal/testing/prototest"
 	"github.com/protoguard/protoguard/internal/testing/redistest"

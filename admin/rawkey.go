@@ -4,7 +4,7 @@ import (
 	"encoding/base64"
 	"strings"
 
-	"github.com/protoguard/protoguard/internal/keyhash"
+	"github.com/protoguard/protoguard/internal/ground/keyhash"
 	"github.com/protoguard/protoguard/rules"
 )
 

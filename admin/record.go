@@ -14,8 +14,8 @@ import (
 	"google.golang.org/protobuf/types/dynamicpb"
 
 	"github.com/protoguard/protoguard/idempotency"
-	"github.com/protoguard/protoguard/internal/answer"
 	"github.com/protoguard/protoguard/internal/engine"
+	"github.com/protoguard/protoguard/internal/engine/answer"
 	"github.com/protoguard/protoguard/rules"
 )
 

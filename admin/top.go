@@ -8,10 +8,10 @@ import (
 	"time"
 	"unicode/utf8"
 
-	"github.com/protoguard/protoguard/internal/canonical"
-	"github.com/protoguard/protoguard/internal/duration"
 	"github.com/protoguard/protoguard/internal/engine"
-	"github.com/protoguard/protoguard/internal/top"
+	"github.com/protoguard/protoguard/internal/engine/top"
+	"github.com/protoguard/protoguard/internal/expr/canonical"
+	"github.com/protoguard/protoguard/internal/ground/duration"
 	"github.com/protoguard/protoguard/rules"
 )
 

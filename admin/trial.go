@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/override"
+	"github.com/protoguard/protoguard/internal/engine/override"
 	"github.com/protoguard/protoguard/rules"
 )
 

@@ -5,9 +5,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/duration"
 	"github.com/protoguard/protoguard/internal/engine"
-	"github.com/protoguard/protoguard/internal/override"
+	"github.com/protoguard/protoguard/internal/engine/override"
+	"github.com/protoguard/protoguard/internal/ground/duration"
 	"github.com/protoguard/protoguard/ratelimit"
 )
 

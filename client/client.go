@@ -21,7 +21,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/reflect/protoregistry"
 
-	"github.com/protoguard/protoguard/internal/retry"
+	"github.com/protoguard/protoguard/internal/ground/retry"
 )
 
 const defaultAttempts = 5

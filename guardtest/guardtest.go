@@ -18,8 +18,8 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/protoguard/protoguard/interceptor"
-	"github.com/protoguard/protoguard/internal/clientip"
 	"github.com/protoguard/protoguard/internal/engine"
+	"github.com/protoguard/protoguard/internal/transport/clientip"
 )
 
 // A Guard is an [interceptor.Guard] on a clock that stands still. The clock

@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"sync/atomic"
 
-	"github.com/protoguard/protoguard/internal/lease"
+	"github.com/protoguard/protoguard/internal/ground/lease"
 	"github.com/protoguard/protoguard/internal/redislink"
 )
 

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/effect"
+	"github.com/protoguard/protoguard/internal/ground/effect"
 	"github.com/protoguard/protoguard/internal/redislink"
 )
 

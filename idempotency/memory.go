@@ -7,8 +7,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/expiry"
-	"github.com/protoguard/protoguard/internal/wake"
+	"github.com/protoguard/protoguard/internal/ground/expiry"
+	"github.com/protoguard/protoguard/internal/ground/wake"
 )
 
 // MemoryOptions configures a [MemoryStore]. The zero value is ready for use.

@@ -4,7 +4,7 @@ import (
 	"bytes"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/expiry"
+	"github.com/protoguard/protoguard/internal/ground/expiry"
 )
 
 // An entry is a record in a MemoryStore.

@@ -14,7 +14,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/keyhash"
+	"github.com/protoguard/protoguard/internal/ground/keyhash"
 	"github.com/protoguard/protoguard/internal/redislink"
 )
 

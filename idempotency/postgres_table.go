@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/protoguard/protoguard/internal/retry"
+	"github.com/protoguard/protoguard/internal/ground/retry"
 )
 
 //go:embed postgres_schema.sql

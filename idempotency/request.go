@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/keyhash"
+	"github.com/protoguard/protoguard/internal/ground/keyhash"
 )
 
 // NoWait is the [Request.Wait] that refuses a duplicate of a running call at once.

@@ -9,11 +9,11 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/drain"
-	"github.com/protoguard/protoguard/internal/effect"
+	"github.com/protoguard/protoguard/internal/ground/drain"
+	"github.com/protoguard/protoguard/internal/ground/effect"
+	"github.com/protoguard/protoguard/internal/ground/retry"
+	"github.com/protoguard/protoguard/internal/ground/waitroom"
 	"github.com/protoguard/protoguard/internal/redislink"
-	"github.com/protoguard/protoguard/internal/retry"
-	"github.com/protoguard/protoguard/internal/waitroom"
 )
 
 // Options configures a [Runner]. A field that is not positive takes its default.

@@ -8,10 +8,10 @@ import (
 
 	"google.golang.org/grpc/metadata"
 
-	"github.com/protoguard/protoguard/internal/adapt"
-	"github.com/protoguard/protoguard/internal/clientip"
 	"github.com/protoguard/protoguard/internal/engine"
-	"github.com/protoguard/protoguard/internal/httpapi"
+	"github.com/protoguard/protoguard/internal/transport/adapt"
+	"github.com/protoguard/protoguard/internal/transport/clientip"
+	"github.com/protoguard/protoguard/internal/transport/httpapi"
 )
 
 // A Caller tells [Guard.Do] and [Guard.Peek] what a server would read from a request.

@@ -11,8 +11,8 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/protoguard/protoguard/internal/adapt"
 	"github.com/protoguard/protoguard/internal/engine"
+	"github.com/protoguard/protoguard/internal/transport/adapt"
 )
 
 // Do runs handler under the rules of a unary method such as "/shop.v1.Orders/Create",

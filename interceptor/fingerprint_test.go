@@ -12,7 +12,7 @@ import (
 	"github.com/protoguard/protoguard/admin"
 	"github.com/protoguard/protoguard/idempotency"
 	"github.com/protoguard/protoguard/interceptor"
-	"github.com/protoguard/protoguard/internal/answer"
+	"github.com/protoguard/protoguard/internal/engine/answer"
 	"github.com/protoguard/protoguard/internal/testing/expect"
 	"github.com/protoguard/protoguard/internal/testing/pgtest"
 	"github.com/protoguard/protoguard/internal/testing/redistest"

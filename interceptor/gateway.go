@@ -5,7 +5,7 @@ import (
 
 	"google.golang.org/grpc/metadata"
 
-	"github.com/protoguard/protoguard/internal/relay"
+	"github.com/protoguard/protoguard/internal/transport/relay"
 )
 
 // withRelayedHeaders gives the headers that a gateway has renamed their own names

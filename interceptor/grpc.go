@@ -10,9 +10,9 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/peer"
 
-	"github.com/protoguard/protoguard/internal/adapt"
-	"github.com/protoguard/protoguard/internal/clientip"
 	"github.com/protoguard/protoguard/internal/engine"
+	"github.com/protoguard/protoguard/internal/transport/adapt"
+	"github.com/protoguard/protoguard/internal/transport/clientip"
 )
 
 // UnaryServerInterceptor enforces the rules of unary methods. Put it after

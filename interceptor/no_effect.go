@@ -3,7 +3,7 @@ package interceptor
 import (
 	"google.golang.org/grpc/status"
 
-	"github.com/protoguard/protoguard/internal/effect"
+	"github.com/protoguard/protoguard/internal/ground/effect"
 )
 
 // NoEffect marks a handler's error as one after which nothing has changed. That

@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/net/http/httpguts"
 
-	"github.com/protoguard/protoguard/internal/clientip"
+	"github.com/protoguard/protoguard/internal/transport/clientip"
 )
 
 // WithTrustedProxies names the networks of your own proxies. For a call from one

@@ -3,7 +3,7 @@ package interceptor
 import (
 	"io/fs"
 
-	"github.com/protoguard/protoguard/internal/policyfile"
+	"github.com/protoguard/protoguard/internal/policy/policyfile"
 	"github.com/protoguard/protoguard/rules"
 )
 

@@ -9,7 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/lease"
+	"github.com/protoguard/protoguard/internal/ground/lease"
 	"github.com/protoguard/protoguard/internal/redislink"
 )
 

@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/expiry"
+	"github.com/protoguard/protoguard/internal/ground/expiry"
 )
 
 const defaultMaxKeys = 100_000

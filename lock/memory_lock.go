@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/expiry"
+	"github.com/protoguard/protoguard/internal/ground/expiry"
 )
 
 // A memoryLock is one key of a [MemoryStore].

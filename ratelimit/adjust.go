@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/keyhash"
+	"github.com/protoguard/protoguard/internal/ground/keyhash"
 )
 
 // An AdjustmentKind says what an [Adjustment] does.

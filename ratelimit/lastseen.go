@@ -9,7 +9,7 @@ import (
 	"time"
 	"weak"
 
-	"github.com/protoguard/protoguard/internal/keyhash"
+	"github.com/protoguard/protoguard/internal/ground/keyhash"
 )
 
 const (

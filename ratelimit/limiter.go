@@ -6,9 +6,9 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/keyhash"
+	"github.com/protoguard/protoguard/internal/ground/keyhash"
+	"github.com/protoguard/protoguard/internal/ground/waitroom"
 	"github.com/protoguard/protoguard/internal/redislink"
-	"github.com/protoguard/protoguard/internal/waitroom"
 )
 
 const defaultMaxWaiters = 10_000

@@ -7,8 +7,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/expiry"
-	"github.com/protoguard/protoguard/internal/keyhash"
+	"github.com/protoguard/protoguard/internal/ground/expiry"
+	"github.com/protoguard/protoguard/internal/ground/keyhash"
 )
 
 const (

@@ -3,7 +3,7 @@ package ratelimit
 import (
 	"sync/atomic"
 
-	"github.com/protoguard/protoguard/internal/keyhash"
+	"github.com/protoguard/protoguard/internal/ground/keyhash"
 )
 
 // shadowBans holds the bans that shadow rules would have begun. They are only for

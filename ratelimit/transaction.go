@@ -8,7 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/keyhash"
+	"github.com/protoguard/protoguard/internal/ground/keyhash"
 )
 
 // A Store keeps the counters. It needs to know nothing about algorithms: see

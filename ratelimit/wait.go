@@ -8,9 +8,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/drain"
-	"github.com/protoguard/protoguard/internal/keyhash"
-	"github.com/protoguard/protoguard/internal/waitroom"
+	"github.com/protoguard/protoguard/internal/ground/drain"
+	"github.com/protoguard/protoguard/internal/ground/keyhash"
+	"github.com/protoguard/protoguard/internal/ground/waitroom"
 )
 
 // Settlements in this process wake a waiter at once. Those of other replicas are

@@ -12,7 +12,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/protoguard/protoguard/internal/keyhash"
+	"github.com/protoguard/protoguard/internal/ground/keyhash"
 	"github.com/protoguard/protoguard/internal/testing/redistest"
 )
 

@@ -9,7 +9,7 @@ import (
 
 	"cel.dev/cel-go/common/types"
 
-	"github.com/protoguard/protoguard/internal/duration"
+	"github.com/protoguard/protoguard/internal/ground/duration"
 )
 
 // firstUse is the rule that later ones of its name must agree with.

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/protoguard/protoguard/internal/clientip"
+	"github.com/protoguard/protoguard/internal/transport/clientip"
 	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
 )
 

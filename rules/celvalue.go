@@ -9,7 +9,7 @@ import (
 	"cel.dev/cel-go/common/types/traits"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/protoguard/protoguard/internal/canonical"
+	"github.com/protoguard/protoguard/internal/expr/canonical"
 )
 
 func (e *expression) encodeCEL(call Call, limit int) ([]byte, error) {

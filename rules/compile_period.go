@@ -5,7 +5,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/duration"
+	"github.com/protoguard/protoguard/internal/ground/duration"
 	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
 )
 

@@ -12,7 +12,7 @@ import (
 	"cel.dev/cel-go/common/types"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
-	"github.com/protoguard/protoguard/internal/duration"
+	"github.com/protoguard/protoguard/internal/ground/duration"
 	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
 )
 

@@ -5,7 +5,7 @@ import (
 
 	"google.golang.org/protobuf/reflect/protoreflect"
 
-	"github.com/protoguard/protoguard/internal/canonical"
+	"github.com/protoguard/protoguard/internal/expr/canonical"
 )
 
 type source uint8

@@ -14,8 +14,8 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
-	"github.com/protoguard/protoguard/internal/canonical"
-	"github.com/protoguard/protoguard/internal/clientip"
+	"github.com/protoguard/protoguard/internal/expr/canonical"
+	"github.com/protoguard/protoguard/internal/transport/clientip"
 )
 
 // expression is one CEL expression, compiled for one method.

@@ -9,8 +9,8 @@ import (
 	"google.golang.org/genproto/googleapis/rpc/code"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
-	"github.com/protoguard/protoguard/internal/canonical"
-	"github.com/protoguard/protoguard/internal/keyhash"
+	"github.com/protoguard/protoguard/internal/expr/canonical"
+	"github.com/protoguard/protoguard/internal/ground/keyhash"
 )
 
 // fingerprintVersion changes whenever the canonical encoding does.

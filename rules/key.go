@@ -6,7 +6,7 @@ import (
 
 	"cel.dev/cel-go/common/types/traits"
 
-	"github.com/protoguard/protoguard/internal/canonical"
+	"github.com/protoguard/protoguard/internal/expr/canonical"
 )
 
 const (

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"testing"
 
-	"github.com/protoguard/protoguard/internal/describe"
+	"github.com/protoguard/protoguard/internal/policy/describe"
 	"github.com/protoguard/protoguard/internal/testing/expect"
 	"github.com/protoguard/protoguard/internal/testing/prototest"
 	"github.com/protoguard/protoguard/rules"

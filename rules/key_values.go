@@ -1,6 +1,6 @@
 package rules
 
-import "github.com/protoguard/protoguard/internal/canonical"
+import "github.com/protoguard/protoguard/internal/expr/canonical"
 
 // KeyValues returns the values of the key's parts for a call, as [Rule.KeyFromText]
 // reads them. An enum is in decimal. A list, a map or a message is a digest in hexadecimal.

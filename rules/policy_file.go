@@ -10,7 +10,7 @@ import (
 
 	"google.golang.org/protobuf/reflect/protoreflect"
 
-	"github.com/protoguard/protoguard/internal/policyfile"
+	"github.com/protoguard/protoguard/internal/policy/policyfile"
 	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
 )
 

@@ -3,7 +3,7 @@ package rules
 import (
 	"slices"
 
-	"github.com/protoguard/protoguard/internal/canonical"
+	"github.com/protoguard/protoguard/internal/expr/canonical"
 )
 
 // Anonymous reports whether scope, the call's [Idempotency.Scope], names nobody: it is

@@ -9,7 +9,7 @@ import (
 
 	"google.golang.org/protobuf/reflect/protoreflect"
 
-	"github.com/protoguard/protoguard/internal/policyfile"
+	"github.com/protoguard/protoguard/internal/policy/policyfile"
 )
 
 // Each search for a near miss reads every method's name.

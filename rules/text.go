@@ -16,8 +16,8 @@ import (
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/types/known/structpb"
 
-	"github.com/protoguard/protoguard/internal/canonical"
-	"github.com/protoguard/protoguard/internal/duration"
+	"github.com/protoguard/protoguard/internal/expr/canonical"
+	"github.com/protoguard/protoguard/internal/ground/duration"
 )
 
 // shape is an expression's static type, by which text is read as its value.

@@ -7,7 +7,7 @@ import (
 	"connectrpc.com/connect"
 	spb "google.golang.org/genproto/googleapis/rpc/status"
 
-	"github.com/protoguard/protoguard/internal/adapt"
+	"github.com/protoguard/protoguard/internal/transport/adapt"
 )
 
 // version is this package's [adapt.ConnectVersion].

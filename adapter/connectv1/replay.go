@@ -10,9 +10,9 @@ import (
 
 	"connectrpc.com/connect"
 
-	"github.com/protoguard/protoguard/internal/adapt"
 	"github.com/protoguard/protoguard/internal/engine"
-	"github.com/protoguard/protoguard/internal/httpapi"
+	"github.com/protoguard/protoguard/internal/transport/adapt"
+	"github.com/protoguard/protoguard/internal/transport/httpapi"
 )
 
 // A handler can set metadata on the call, on its response and on its error. Interceptors

@@ -9,8 +9,8 @@ import (
 	"connectrpc.com/connect/v2/connecthttp"
 
 	"github.com/protoguard/protoguard/interceptor"
-	"github.com/protoguard/protoguard/internal/adapt"
 	"github.com/protoguard/protoguard/internal/engine"
+	"github.com/protoguard/protoguard/internal/transport/adapt"
 )
 
 // NewInterceptor returns the interceptor for [connect.NewServer]. Put it after those

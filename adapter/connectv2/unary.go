@@ -9,8 +9,8 @@ import (
 	"connectrpc.com/connect/v2"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/protoguard/protoguard/internal/adapt"
 	"github.com/protoguard/protoguard/internal/engine"
+	"github.com/protoguard/protoguard/internal/transport/adapt"
 )
 
 // serveUnary receives the request ahead of the handler, for the rules, and sends

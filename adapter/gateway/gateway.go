@@ -18,7 +18,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/protoguard/protoguard/internal/httpapi"
+	"github.com/protoguard/protoguard/internal/transport/httpapi"
 )
 
 // Options returns the options for [runtime.NewServeMux]. They leave your header matchers

@@ -10,9 +10,9 @@ import (
 	"golang.org/x/net/http/httpguts"
 	"google.golang.org/grpc/metadata"
 
-	"github.com/protoguard/protoguard/internal/clientip"
-	"github.com/protoguard/protoguard/internal/httpapi"
-	"github.com/protoguard/protoguard/internal/relay"
+	"github.com/protoguard/protoguard/internal/transport/clientip"
+	"github.com/protoguard/protoguard/internal/transport/httpapi"
+	"github.com/protoguard/protoguard/internal/transport/relay"
 )
 
 // WithHeaders passes these headers on as metadata of the same name. Name those that

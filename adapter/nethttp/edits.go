@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/protoguard/protoguard/internal/httpapi"
+	"github.com/protoguard/protoguard/internal/transport/httpapi"
 )
 
 // changes returns a handler's edits to a header. "Name: value" adds a value. "Name" removes

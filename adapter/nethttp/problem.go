@@ -11,10 +11,10 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/protoguard/protoguard/interceptor"
-	"github.com/protoguard/protoguard/internal/adapt"
-	"github.com/protoguard/protoguard/internal/effect"
 	"github.com/protoguard/protoguard/internal/engine"
-	"github.com/protoguard/protoguard/internal/httpapi"
+	"github.com/protoguard/protoguard/internal/ground/effect"
+	"github.com/protoguard/protoguard/internal/transport/adapt"
+	"github.com/protoguard/protoguard/internal/transport/httpapi"
 )
 
 // Error answers with err as the middleware would: as application/problem+json, with a

@@ -10,8 +10,8 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/protoguard/protoguard/internal/answer"
-	"github.com/protoguard/protoguard/internal/httpapi"
+	"github.com/protoguard/protoguard/internal/engine/answer"
+	"github.com/protoguard/protoguard/internal/transport/httpapi"
 )
 
 // A route's response is stored in the record's header, under names that no RPC transport

@@ -9,8 +9,8 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/protoguard/protoguard/internal/adapt"
-	"github.com/protoguard/protoguard/internal/httpapi"
+	"github.com/protoguard/protoguard/internal/transport/adapt"
+	"github.com/protoguard/protoguard/internal/transport/httpapi"
 )
 
 // ReadRequest implements [engine.Upload] with the route's function.

@@ -11,10 +11,10 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/protoguard/protoguard/internal/adapt"
-	"github.com/protoguard/protoguard/internal/answer"
 	"github.com/protoguard/protoguard/internal/engine"
-	"github.com/protoguard/protoguard/internal/httpapi"
+	"github.com/protoguard/protoguard/internal/engine/answer"
+	"github.com/protoguard/protoguard/internal/transport/adapt"
+	"github.com/protoguard/protoguard/internal/transport/httpapi"
 )
 
 // transport is the [engine.Upload] of one request. It keeps what the engine says for serve to write.

@@ -20,7 +20,7 @@ import (
 	"time"
 
 	"github.com/protoguard/protoguard/cmd/demo-server/internal/tour"
-	"github.com/protoguard/protoguard/internal/redisurl"
+	"github.com/protoguard/protoguard/internal/redislink/redisurl"
 )
 
 type config struct {

@@ -7,7 +7,7 @@ import (
 	"github.com/alicebob/miniredis/v2"
 	"github.com/redis/go-redis/v9"
 
-	"github.com/protoguard/protoguard/internal/redisurl"
+	"github.com/protoguard/protoguard/internal/redislink/redisurl"
 )
 
 // openRedis returns a client for url, or for an embedded server if url is

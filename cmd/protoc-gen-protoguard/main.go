@@ -17,8 +17,8 @@ import (
 	"google.golang.org/protobuf/types/descriptorpb"
 	"google.golang.org/protobuf/types/pluginpb"
 
-	"github.com/protoguard/protoguard/internal/policyfile"
-	"github.com/protoguard/protoguard/internal/sourceinfo"
+	"github.com/protoguard/protoguard/internal/policy/policyfile"
+	"github.com/protoguard/protoguard/internal/policy/sourceinfo"
 	"github.com/protoguard/protoguard/rules"
 )
 

@@ -7,7 +7,7 @@ import (
 
 	"google.golang.org/protobuf/reflect/protoreflect"
 
-	"github.com/protoguard/protoguard/internal/describe"
+	"github.com/protoguard/protoguard/internal/policy/describe"
 	"github.com/protoguard/protoguard/rules"
 )
 

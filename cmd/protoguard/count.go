@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"github.com/protoguard/protoguard/admin"
-	"github.com/protoguard/protoguard/internal/duration"
+	"github.com/protoguard/protoguard/internal/ground/duration"
 )
 
 type count admin.Count

@@ -18,8 +18,8 @@ import (
 	"github.com/redis/go-redis/v9/logging"
 
 	"github.com/protoguard/protoguard/admin"
-	"github.com/protoguard/protoguard/internal/duration"
-	"github.com/protoguard/protoguard/internal/redisurl"
+	"github.com/protoguard/protoguard/internal/ground/duration"
+	"github.com/protoguard/protoguard/internal/redislink/redisurl"
 )
 
 const description = `Explains a service's rules, and operates on their state in Redis.

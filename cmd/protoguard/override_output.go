@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/protoguard/protoguard/admin"
-	"github.com/protoguard/protoguard/internal/duration"
+	"github.com/protoguard/protoguard/internal/ground/duration"
 )
 
 func (s *session) reportSet(set admin.Override, replaced *admin.Override) error {

@@ -7,7 +7,7 @@ import (
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/reflect/protoregistry"
 
-	"github.com/protoguard/protoguard/internal/policyfile"
+	"github.com/protoguard/protoguard/internal/policy/policyfile"
 	"github.com/protoguard/protoguard/rules"
 )
 

@@ -25,7 +25,7 @@ import (
 	_ "google.golang.org/protobuf/types/known/timestamppb"
 	_ "google.golang.org/protobuf/types/known/wrapperspb"
 
-	"github.com/protoguard/protoguard/internal/sourceinfo"
+	"github.com/protoguard/protoguard/internal/policy/sourceinfo"
 	"github.com/protoguard/protoguard/rules"
 )
 

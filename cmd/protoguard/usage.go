@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/protoguard/protoguard/admin"
-	"github.com/protoguard/protoguard/internal/duration"
+	"github.com/protoguard/protoguard/internal/ground/duration"
 )
 
 // A target names a rule and one of its keys.

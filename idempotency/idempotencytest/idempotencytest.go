@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/protoguard/protoguard/idempotency"
-	"github.com/protoguard/protoguard/internal/conformance"
+	"github.com/protoguard/protoguard/internal/testing/conformance"
 )
 
 // brief is a lease or TTL that a test waits out. Nothing has to happen within it.

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/protoguard/protoguard/idempotency"
-	"github.com/protoguard/protoguard/internal/conformance"
+	"github.com/protoguard/protoguard/internal/testing/conformance"
 )
 
 func (s *suite) firstClaimWins() {

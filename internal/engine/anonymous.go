@@ -4,8 +4,8 @@ import (
 	"slices"
 
 	"github.com/protoguard/protoguard/idempotency"
-	"github.com/protoguard/protoguard/internal/answer"
-	"github.com/protoguard/protoguard/internal/keyhash"
+	"github.com/protoguard/protoguard/internal/engine/answer"
+	"github.com/protoguard/protoguard/internal/ground/keyhash"
 )
 
 // Credentials are what a caller has presented that may tell it from others.

@@ -7,7 +7,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/protoguard/protoguard/internal/clientip"
+	"github.com/protoguard/protoguard/internal/transport/clientip"
 )
 
 // A caller caches what expressions have read about who is calling.

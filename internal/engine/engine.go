@@ -18,10 +18,10 @@ import (
 	"google.golang.org/protobuf/reflect/protoregistry"
 
 	"github.com/protoguard/protoguard/idempotency"
-	"github.com/protoguard/protoguard/internal/clientip"
-	"github.com/protoguard/protoguard/internal/drain"
-	"github.com/protoguard/protoguard/internal/override"
+	"github.com/protoguard/protoguard/internal/engine/override"
+	"github.com/protoguard/protoguard/internal/ground/drain"
 	"github.com/protoguard/protoguard/internal/redislink"
+	"github.com/protoguard/protoguard/internal/transport/clientip"
 	"github.com/protoguard/protoguard/lock"
 	"github.com/protoguard/protoguard/ratelimit"
 	"github.com/protoguard/protoguard/rules"

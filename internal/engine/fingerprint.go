@@ -5,7 +5,7 @@ import (
 	"errors"
 
 	"github.com/protoguard/protoguard/idempotency"
-	"github.com/protoguard/protoguard/internal/answer"
+	"github.com/protoguard/protoguard/internal/engine/answer"
 	"github.com/protoguard/protoguard/internal/redislink"
 	"github.com/protoguard/protoguard/internal/shortcut"
 )

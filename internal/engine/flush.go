@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/top"
+	"github.com/protoguard/protoguard/internal/engine/top"
 	"github.com/protoguard/protoguard/rules"
 )
 

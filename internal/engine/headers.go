@@ -5,7 +5,7 @@ import (
 
 	"google.golang.org/genproto/googleapis/rpc/code"
 
-	"github.com/protoguard/protoguard/internal/relay"
+	"github.com/protoguard/protoguard/internal/transport/relay"
 )
 
 // headers returns the values of a request header, also of one that a gateway has renamed.

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/duration"
+	"github.com/protoguard/protoguard/internal/ground/duration"
 	"github.com/protoguard/protoguard/ratelimit"
 )
 

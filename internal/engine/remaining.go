@@ -7,7 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/override"
+	"github.com/protoguard/protoguard/internal/engine/override"
 	"github.com/protoguard/protoguard/ratelimit"
 )
 

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/protoguard/protoguard/idempotency"
-	"github.com/protoguard/protoguard/internal/override"
+	"github.com/protoguard/protoguard/internal/engine/override"
 	"github.com/protoguard/protoguard/internal/testing/prototest"
 	"github.com/protoguard/protoguard/lock"
 	"github.com/protoguard/protoguard/ratelimit"

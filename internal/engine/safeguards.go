@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/protoguard/protoguard/internal/keyscheme"
+	"github.com/protoguard/protoguard/internal/engine/keyscheme"
 	"github.com/protoguard/protoguard/internal/redislink"
 	"github.com/protoguard/protoguard/ratelimit"
 	"github.com/protoguard/protoguard/rules"

@@ -12,8 +12,8 @@ import (
 	spb "google.golang.org/genproto/googleapis/rpc/status"
 
 	"github.com/protoguard/protoguard/idempotency"
-	"github.com/protoguard/protoguard/internal/answer"
-	"github.com/protoguard/protoguard/internal/effect"
+	"github.com/protoguard/protoguard/internal/engine/answer"
+	"github.com/protoguard/protoguard/internal/ground/effect"
 	"github.com/protoguard/protoguard/lock"
 	"github.com/protoguard/protoguard/rules"
 )

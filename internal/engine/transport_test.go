@@ -19,10 +19,10 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/protoguard/protoguard/idempotency"
-	"github.com/protoguard/protoguard/internal/clientip"
 	"github.com/protoguard/protoguard/internal/engine"
 	"github.com/protoguard/protoguard/internal/testing/expect"
 	"github.com/protoguard/protoguard/internal/testing/prototest"
+	"github.com/protoguard/protoguard/internal/transport/clientip"
 	"github.com/protoguard/protoguard/lock"
 	"github.com/protoguard/protoguard/rules"
 )

@@ -8,7 +8,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/keyhash"
+	"github.com/protoguard/protoguard/internal/ground/keyhash"
 	"github.com/protoguard/protoguard/ratelimit"
 )
 

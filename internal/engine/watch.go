@@ -4,8 +4,8 @@ import (
 	"iter"
 	"sync/atomic"
 
-	"github.com/protoguard/protoguard/internal/override"
-	"github.com/protoguard/protoguard/internal/top"
+	"github.com/protoguard/protoguard/internal/engine/override"
+	"github.com/protoguard/protoguard/internal/engine/top"
 	"github.com/protoguard/protoguard/ratelimit"
 	"github.com/protoguard/protoguard/rules"
 )

@@ -6,7 +6,7 @@ import (
 	"errors"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/retry"
+	"github.com/protoguard/protoguard/internal/ground/retry"
 )
 
 //go:embed doubt.lua

@@ -11,7 +11,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/protoguard/protoguard/internal/retry"
+	"github.com/protoguard/protoguard/internal/ground/retry"
 )
 
 const evictionPoll = time.Second

@@ -18,10 +18,10 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/protoguard/protoguard/internal/drain"
-	"github.com/protoguard/protoguard/internal/keyhash"
-	"github.com/protoguard/protoguard/internal/retry"
-	"github.com/protoguard/protoguard/internal/wake"
+	"github.com/protoguard/protoguard/internal/ground/drain"
+	"github.com/protoguard/protoguard/internal/ground/keyhash"
+	"github.com/protoguard/protoguard/internal/ground/retry"
+	"github.com/protoguard/protoguard/internal/ground/wake"
 )
 
 // Defaults for the zero [Options].

@@ -7,7 +7,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/protoguard/protoguard/internal/wake"
+	"github.com/protoguard/protoguard/internal/ground/wake"
 )
 
 // listeners share one subscription, which starts with the first of them.

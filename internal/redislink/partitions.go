@@ -13,7 +13,7 @@ import (
 	"github.com/redis/go-redis/v9"
 	"golang.org/x/sync/singleflight"
 
-	"github.com/protoguard/protoguard/internal/retry"
+	"github.com/protoguard/protoguard/internal/ground/retry"
 )
 
 //go:embed partitions.lua

@@ -11,7 +11,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/retry"
+	"github.com/protoguard/protoguard/internal/ground/retry"
 )
 
 // ErrConflict marks a change of the partitions that the namespace's state forbids.

@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/conformance"
+	"github.com/protoguard/protoguard/internal/testing/conformance"
 	"github.com/protoguard/protoguard/lock"
 )
 

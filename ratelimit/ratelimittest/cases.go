@@ -6,7 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/conformance"
+	"github.com/protoguard/protoguard/internal/testing/conformance"
 	"github.com/protoguard/protoguard/ratelimit"
 )
 

@@ -7,7 +7,7 @@ import (
 
 	"github.com/protoguard/protoguard/idempotency"
 	"github.com/protoguard/protoguard/interceptor"
-	stored "github.com/protoguard/protoguard/internal/answer"
+	stored "github.com/protoguard/protoguard/internal/engine/answer"
 	"github.com/protoguard/protoguard/internal/testing/expect"
 )
 
