@@ -9,6 +9,7 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/keyscheme"
 	"github.com/protoguard/protoguard/internal/engine/override"
 	"github.com/protoguard/protoguard/ratelimit"
+	"github.com/protoguard/protoguard/rules"
 )
 
 // An Adjustment is a grant, a charge or a refund for one key. It applies to the
@@ -65,7 +66,7 @@ func (a *Admin) adjust(ctx context.Context, t Target, kind ratelimit.AdjustmentK
 	if err != nil {
 		return Adjusted{}, err
 	}
-	if err := a.backend().CompareKeys(ctx, c.usage.Methods[0], c.limit.RateLimit); errors.Is(err, keyscheme.ErrChanged) {
+	if err := a.compareKeys(ctx, c.usage.Methods[0], c.limit.RateLimit); errors.Is(err, keyscheme.ErrChanged) {
 		return Adjusted{}, fail(ErrInvalid, "%w. The adjustment would reach no caller: use the servers' rules, policy files and IPv6 prefix", err)
 	} else if err != nil {
 		return Adjusted{}, unavailable(err)
@@ -78,7 +79,7 @@ func (a *Admin) adjust(ctx context.Context, t Target, kind ratelimit.AdjustmentK
 	case err != nil:
 		return Adjusted{}, unavailable(err)
 	}
-	a.backend().ReportAdjustment(ctx, c.usage.Methods[0], c.limit, t.Key, adjustment, done)
+	a.host().ReportAdjustment(ctx, c.usage.Methods[0], c.limit, t.Key, adjustment, done)
 	return Adjusted{Duplicate: done.Duplicate, Units: done.Units, Usage: c.usageOf(done.Result)}, nil
 }
 
@@ -111,4 +112,12 @@ func (a *Admin) findOneCounter(ctx context.Context, t Target) (*counter, error) 
 		return nil, fail(ErrInvalid, "%q counts apart on each of %q: name a method", first.usage.Rule, methods)
 	}
 	return first, nil
+}
+
+// compareKeys is [engine.Redis.CompareKeys]. Without Redis there is no record to compare with.
+func (a *Admin) compareKeys(ctx context.Context, method string, l *rules.RateLimit) error {
+	if r, inRedis := a.host().Redis(); inRedis {
+		return r.CompareKeys(ctx, method, l)
+	}
+	return nil
 }

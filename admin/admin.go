@@ -21,6 +21,7 @@ import (
 	"google.golang.org/protobuf/reflect/protoregistry"
 
 	"github.com/protoguard/protoguard/idempotency"
+	"github.com/protoguard/protoguard/internal/claims"
 	"github.com/protoguard/protoguard/internal/engine"
 	"github.com/protoguard/protoguard/internal/redislink"
 	"github.com/protoguard/protoguard/rules"
@@ -33,6 +34,7 @@ const defaultTimeout = 5 * time.Second
 type Admin engine.Handle
 
 func (a *Admin) backend() *engine.Backend { return (*engine.Handle)(a).Backend() }
+func (a *Admin) host() engine.Host        { return (*engine.Handle)(a).Host() }
 
 // Options configures [New]. The first five must be what the servers use.
 type Options struct {
@@ -65,43 +67,39 @@ func New(client redis.UniversalClient, opts Options) (*Admin, error) {
 		return nil, fail(ErrInvalid, "%w", err)
 	}
 	link := redislink.Options{Namespace: opts.Namespace, Timeout: cmp.Or(opts.Timeout, defaultTimeout), RecordedPartitions: true}
-	b, err := engine.Open(&engine.Config{Files: files, Stores: engine.NewStores(), Redis: client, Link: link, AllowEviction: true, Logger: opts.Logger}, set)
+	h, err := engine.OpenTool(&engine.Config{Files: files, Stores: engine.NewStores(), Redis: client, Link: link, AllowEviction: true, Logger: opts.Logger}, set)
 	if err != nil {
 		return nil, fail(ErrInvalid, "%w", err)
 	}
+	b := h.Backend()
 	for _, plan := range set.Plans() {
 		if r := plan.Idempotency; r != nil && isOwnStore(r.Store) && opts.IdempotencyStore != nil && b.Runners[r.Store] == nil {
-			b.Runners[r.Store] = idempotency.New(opts.IdempotencyStore, idempotency.Options{Logger: opts.Logger})
+			b.Runners[r.Store] = claims.New(opts.IdempotencyStore, claims.Options{Logger: opts.Logger})
 		}
 	}
-	return (*Admin)(engine.NewHandle(b)), nil
+	return (*Admin)(h), nil
 }
 
 // Close releases what [New] opened. On a Guard's Admin it does nothing.
-func (a *Admin) Close() error {
-	if b := a.backend(); !b.Serving {
-		return b.Close()
-	}
-	return nil
-}
+func (a *Admin) Close() error { return a.host().Close() }
 
 // CheckNamespace fails with [ErrNotFound] if Redis shows no sign of a server in
 // the namespace, where a mistyped one would look like one in which nothing is
 // used. A server leaves a sign that lasts a day. Without one, a bounded search
 // looks for counters, records and locks.
 func (a *Admin) CheckNamespace(ctx context.Context) error {
-	link := a.backend().Link
-	if link == nil {
+	r, inRedis := a.host().Redis()
+	if !inRedis {
 		return errNoRedis
 	}
-	inUse, others, err := link.InUse(ctx)
+	inUse, others, err := r.Link.InUse(ctx)
 	switch {
 	case err != nil:
 		return unavailable(err)
 	case inUse:
 		return nil
 	}
-	return fail(ErrNotFound, "this Redis shows no sign of a server in the namespace %q%s", link.Namespace(), hint(link.Namespace(), others))
+	return fail(ErrNotFound, "this Redis shows no sign of a server in the namespace %q%s", r.Link.Namespace(), hint(r.Link.Namespace(), others))
 }
 
 // isOwnStore reports whether a rule's store is one that the servers register.

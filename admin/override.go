@@ -65,10 +65,10 @@ func setAndReplaced(stored []Override) (set Override, replaced *Override) {
 
 // Overrides returns all that are in force, trials included, by rule and method.
 func (a *Admin) Overrides(ctx context.Context) ([]Override, error) {
-	if a.backend().Overrides == nil {
+	if _, inRedis := a.host().Redis(); !inRedis {
 		return nil, errNoRedis
 	}
-	a.backend().Flush(ctx)
+	a.host().Flush(ctx)
 	inForce, err := a.readOverrides(ctx)
 	if err != nil {
 		return nil, err
@@ -120,18 +120,18 @@ func (a *Admin) ClearAllOverrides(ctx context.Context) ([]Override, error) {
 }
 
 func (a *Admin) writeOverrides(ctx context.Context, write func(*override.Store) (override.Listing, error)) ([]Override, error) {
-	b := a.backend()
-	if b.Overrides == nil {
+	r, inRedis := a.host().Redis()
+	if !inRedis {
 		return nil, errNoRedis
 	}
-	listing, err := write(b.Overrides)
+	listing, err := write(r.Overrides)
 	switch {
 	case errors.Is(err, override.ErrFull):
 		return nil, fail(ErrConflict, "%w", err)
 	case err != nil:
 		return nil, unavailable(err)
 	}
-	b.Watcher.Poll(ctx) // the server that makes a change has it at once
+	a.host().PollOverrides(ctx) // the server that makes a change has it at once
 	return overrides{Listing: listing, admin: a}.exportAll(), nil
 }
 
@@ -144,11 +144,11 @@ type overrides struct {
 
 // readOverrides finds none without Redis.
 func (a *Admin) readOverrides(ctx context.Context) (overrides, error) {
-	store := a.backend().Overrides
-	if store == nil {
+	r, inRedis := a.host().Redis()
+	if !inRedis {
 		return overrides{}, nil
 	}
-	listing, err := store.List(ctx)
+	listing, err := r.Overrides.List(ctx)
 	if err != nil {
 		return overrides{}, unavailable(err)
 	}

@@ -42,11 +42,11 @@ var keyKinds = map[string]string{"r1": "rate_limit", "i1": "idempotency", "l1": 
 
 // Partitions returns the namespace's partitions.
 func (a *Admin) Partitions(ctx context.Context) (Partitions, error) {
-	link := a.backend().Link
-	if link == nil {
+	r, inRedis := a.host().Redis()
+	if !inRedis {
 		return Partitions{}, errNoRedis
 	}
-	p, err := link.ReadPartitioning(ctx)
+	p, err := r.Link.ReadPartitioning(ctx)
 	return partitionsFrom(p, nil, err)
 }
 
@@ -55,14 +55,14 @@ func (a *Admin) Partitions(ctx context.Context) (Partitions, error) {
 // interceptor.WithRecordedPartitions, or an earlier move is unfinished. A move back
 // must also wait for a minute after the finish.
 func (a *Admin) MovePartitions(ctx context.Context, count int) (Partitions, error) {
-	link := a.backend().Link
+	r, inRedis := a.host().Redis()
 	switch {
-	case link == nil:
+	case !inRedis:
 		return Partitions{}, errNoRedis
 	case count < 0 || count > redislink.MaxPartitions:
 		return Partitions{}, fail(ErrInvalid, "the number of partitions is %d, want 0 to %d", count, redislink.MaxPartitions)
 	}
-	p, err := link.BeginMove(ctx, count)
+	p, err := r.Link.BeginMove(ctx, count)
 	return partitionsFrom(p, nil, err)
 }
 
@@ -71,11 +71,11 @@ func (a *Admin) MovePartitions(ctx context.Context, count int) (Partitions, erro
 // the unmoved keys, and ends the move.
 // In a move's first minute it fails with [ErrConflict].
 func (a *Admin) FinishPartitionMove(ctx context.Context, force bool) (Partitions, error) {
-	link := a.backend().Link
-	if link == nil {
+	r, inRedis := a.host().Redis()
+	if !inRedis {
 		return Partitions{}, errNoRedis
 	}
-	return partitionsFrom(link.FinishMove(ctx, force))
+	return partitionsFrom(r.Link.FinishMove(ctx, force))
 }
 
 func partitionsFrom(p *redislink.Partitioning, counts map[string]int, err error) (Partitions, error) {

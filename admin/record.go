@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/types/dynamicpb"
 
 	"github.com/protoguard/protoguard/idempotency"
+	"github.com/protoguard/protoguard/internal/claims"
 	"github.com/protoguard/protoguard/internal/engine"
 	"github.com/protoguard/protoguard/internal/engine/answer"
 	"github.com/protoguard/protoguard/rules"
@@ -92,8 +93,8 @@ func (a *Admin) DeleteRecord(ctx context.Context, key RecordKey) error {
 type foundRecord struct {
 	idempotency.Record
 	plan    *rules.Plan
-	runner  *idempotency.Runner
-	request idempotency.Request
+	runner  *claims.Runner
+	request claims.Request
 }
 
 func (a *Admin) findRecord(ctx context.Context, k RecordKey) (r foundRecord, err error) {

@@ -77,7 +77,8 @@ func (a *Admin) Top(ctx context.Context, rule string, opts TopOptions) (Top, err
 	if err != nil {
 		return Top{}, err
 	}
-	b, name := a.backend(), matches[0].rule.Name
+	name := matches[0].rule.Name
+	store, reachable := a.host().Top()
 	switch {
 	case !slices.ContainsFunc(matches, func(m match[*rules.RateLimit]) bool { return m.rule.TrackTop }):
 		return Top{}, fail(ErrInvalid, "%q stores its keys only as hashes: give it track_top: true, and deploy", name)
@@ -85,10 +86,10 @@ func (a *Admin) Top(ctx context.Context, rule string, opts TopOptions) (Top, err
 		return Top{}, fail(ErrInvalid, "top looks back up to %dm, not %s", top.MaxMinutes, duration.Format(opts.Last))
 	case opts.Keys < 0 || opts.Keys > top.Size:
 		return Top{}, fail(ErrInvalid, "top lists up to %d keys, not %d", top.Size, opts.Keys)
-	case b.Top == nil:
+	case !reachable:
 		return Top{}, errNoRedis
 	}
-	b.Flush(ctx)
+	a.host().Flush(ctx)
 	inForce, err := a.readOverrides(ctx)
 	if err != nil {
 		return Top{}, err
@@ -107,7 +108,7 @@ func (a *Admin) Top(ctx context.Context, rule string, opts TopOptions) (Top, err
 	minutes := cmp.Or(int((opts.Last+time.Minute-1)/time.Minute), defaultTopMinutes)
 	for i, list := range lists {
 		var summary *top.Summary
-		if summary, result.Since, err = b.Top.Read(ctx, list, minutes); err != nil {
+		if summary, result.Since, err = store.Read(ctx, list, minutes); err != nil {
 			return Top{}, unavailable(err)
 		}
 		*rankings[i] = rank(summary, matches, oneMethod, cmp.Or(opts.Keys, defaultTopKeys))

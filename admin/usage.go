@@ -144,13 +144,10 @@ func (a *Admin) findCounters(ctx context.Context, t Target) ([]*counter, error) 
 
 // storeTime is Redis's time as of the overrides, or else that of the memory stores.
 func (a *Admin) storeTime(inForce overrides) time.Time {
-	switch now := a.backend().Now; {
-	case !inForce.Now.IsZero():
-		return inForce.Now
-	case now != nil:
-		return now()
+	if inForce.Now.IsZero() {
+		return a.backend().Now()
 	}
-	return time.Now()
+	return inForce.Now
 }
 
 // countIsUnknown reports whether only a call could give the count of limit i.

@@ -57,7 +57,7 @@ func NewAt(t testing.TB, start time.Time, opts ...interceptor.Option) *Guard {
 			t.Errorf("closing the guard: %v", err)
 		}
 	})
-	if (*engine.Handle)(guard.Admin()).Backend().Overrides != nil {
+	if _, inRedis := (*engine.Handle)(guard.Admin()).Host().Redis(); inRedis {
 		t.Fatal("guardtest: leave out WithRedis, since Advance cannot move Redis's clock")
 	}
 	return g

@@ -2,9 +2,9 @@ package idempotency
 
 import (
 	"errors"
-	"fmt"
 	"time"
 
+	"github.com/protoguard/protoguard/internal/claims"
 	"github.com/protoguard/protoguard/internal/ground/effect"
 	"github.com/protoguard/protoguard/internal/redislink"
 )
@@ -12,24 +12,24 @@ import (
 // Reasons for which a call neither ran nor was replayed. Test with [errors.Is].
 var (
 	// ErrInvalid means that the Request is malformed.
-	ErrInvalid = errors.New("idempotency: invalid request")
+	ErrInvalid = claims.ErrInvalid
 	// ErrKeyReused means that the key belongs to a request with another fingerprint.
-	ErrKeyReused = errors.New("idempotency: the key was used for a different request")
+	ErrKeyReused = claims.ErrKeyReused
 	// ErrInProgress means that the first call is still running. It comes as an
 	// [*InProgressError].
-	ErrInProgress = errors.New("idempotency: the first call with this key is still running")
+	ErrInProgress = claims.ErrInProgress
 	// ErrTooManyWaiters means that the first call is still running and that
 	// [Options.MaxWaiters] duplicates are waiting already. It comes inside an
 	// [*InProgressError], so it also matches ErrInProgress.
-	ErrTooManyWaiters = errors.New("idempotency: too many duplicates are waiting")
+	ErrTooManyWaiters = claims.ErrTooManyWaiters
 	// ErrOutcomeUnknown means that the first call ended without a result, or that
 	// its record is unreadable. It may have had its effect.
-	ErrOutcomeUnknown = errors.New("idempotency: the outcome of the first call with this key is unknown")
+	ErrOutcomeUnknown = claims.ErrOutcomeUnknown
 	// ErrResultNotStored means that the first call finished, but only that fact was kept.
-	ErrResultNotStored = errors.New("idempotency: the first call with this key finished, but its result was not kept")
+	ErrResultNotStored = claims.ErrResultNotStored
 	// ErrUnavailable means that the store failed or the Runner is closed. It wraps
 	// the cause. A retry with the same key is safe.
-	ErrUnavailable = errors.New("idempotency: the store is unavailable")
+	ErrUnavailable = claims.ErrUnavailable
 	// ErrOverloaded comes with ErrUnavailable where Redis is up, but the call has
 	// waited too long for it.
 	ErrOverloaded = redislink.ErrOverloaded
@@ -42,15 +42,10 @@ var ErrNoEffect = effect.ErrNone
 
 // ErrClaimLost is the [context.Cause] of a function's context once its claim
 // could not be renewed, was taken over, or outlived the Runner.
-var ErrClaimLost = errors.New("idempotency: the claim on the key was lost")
+var ErrClaimLost = claims.ErrClaimLost
 
 // ErrNotAbandoned is the answer of [Runner.Resolve] for any other record.
-var ErrNotAbandoned = errors.New("idempotency: the record is not abandoned")
-
-var (
-	errClosed = fmt.Errorf("%w: the runner is closed", ErrUnavailable)
-	errFull   = errors.New("the memory store is full")
-)
+var ErrNotAbandoned = claims.ErrNotAbandoned
 
 // An InProgressError refuses a duplicate of a call that is still running.
 type InProgressError struct {
@@ -60,16 +55,19 @@ type InProgressError struct {
 	crowded bool
 }
 
-func (e *InProgressError) Error() string {
-	if e.crowded {
-		return ErrInProgress.Error() + ", and too many duplicates are waiting"
-	}
-	return ErrInProgress.Error()
-}
+func (e *InProgressError) Error() string { return e.internal().Error() }
 
 // Is matches [ErrInProgress], and [ErrTooManyWaiters] if the call could not wait.
-func (e *InProgressError) Is(target error) bool {
-	return target == ErrInProgress || e.crowded && target == ErrTooManyWaiters
+func (e *InProgressError) Is(target error) bool { return e.internal().Is(target) }
+
+func (e *InProgressError) internal() *claims.InProgressError {
+	return &claims.InProgressError{RetryAfter: e.RetryAfter, Crowded: e.crowded}
 }
 
-func unavailable(cause error) error { return fmt.Errorf("%w: %w", ErrUnavailable, cause) }
+// exportError gives a refusal the type that this package documents.
+func exportError(err error) error {
+	if running, ok := errors.AsType[*claims.InProgressError](err); ok {
+		return &InProgressError{RetryAfter: running.RetryAfter, crowded: running.Crowded}
+	}
+	return err
+}

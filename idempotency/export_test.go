@@ -1,19 +1,14 @@
 package idempotency
 
+import "github.com/protoguard/protoguard/internal/claims"
+
 // Waiters returns how many duplicates are waiting.
-func (r *Runner) Waiters() int {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.waiters.Len()
-}
+func (r *Runner) Waiters() int { return r.runner.Load().Waiters }
 
 // Tracked returns how many things the Runner remembers for single keys.
 func (r *Runner) Tracked() int {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.backlog.mu.Lock()
-	defer r.backlog.mu.Unlock()
-	return len(r.calls.Members()) + len(r.queues) + len(r.backlog.writes) + r.backlog.bytes
+	load := r.runner.Load()
+	return load.Claims + load.Queues + load.UnstoredKeys + load.UnstoredBytes
 }
 
 // Tracked returns how many things the store remembers for single keys.
@@ -24,6 +19,6 @@ func (s *MemoryStore) Tracked() int {
 }
 
 const (
-	MaxBacklog      = maxBacklog
-	MaxBacklogBytes = maxBacklogBytes
+	MaxBacklog      = claims.MaxBacklog
+	MaxBacklogBytes = claims.MaxBacklogBytes
 )

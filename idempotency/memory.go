@@ -2,11 +2,13 @@ package idempotency
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"sync"
 	"time"
 
+	"github.com/protoguard/protoguard/internal/claims"
 	"github.com/protoguard/protoguard/internal/ground/expiry"
 	"github.com/protoguard/protoguard/internal/ground/wake"
 )
@@ -38,8 +40,8 @@ type MemoryStore struct {
 
 // NewMemoryStore returns an empty store.
 func NewMemoryStore(opts MemoryOptions) *MemoryStore {
-	opts.MaxKeys = positiveOr(opts.MaxKeys, 1_000_000)
-	opts.MaxBytes = positiveOr(opts.MaxBytes, 256<<20)
+	opts.MaxKeys = cmp.Or(max(opts.MaxKeys, 0), 1_000_000)
+	opts.MaxBytes = cmp.Or(max(opts.MaxBytes, 0), 256<<20)
 	if opts.Now == nil {
 		opts.Now = time.Now
 	}
@@ -85,7 +87,7 @@ func (s *MemoryStore) Finish(_ context.Context, t Ticket, end Ending) (bool, err
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	e, now := s.find(t.ID)
-	if end.State.finished() {
+	if claims.Finished(end.State) {
 		return s.complete(e, t, end, now)
 	}
 	if !e.heldBy(t) {
@@ -177,7 +179,7 @@ func (s *MemoryStore) expireOne(now time.Time) bool {
 // insert adds an entry, which the caller must then lease.
 func (s *MemoryStore) insert(t Ticket) (*entry, error) {
 	if len(s.entries) >= s.opts.MaxKeys {
-		return nil, fmt.Errorf("%w: it holds %d live records", errFull, len(s.entries))
+		return nil, fmt.Errorf("%w: it holds %d live records", claims.ErrStoreFull, len(s.entries))
 	}
 	e := &entry{id: t.ID.Hash, fingerprint: t.Fingerprint, attempt: 1}
 	s.entries[e.id] = e

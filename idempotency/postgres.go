@@ -10,10 +10,12 @@ import (
 	"log/slog"
 	"math"
 	"net/url"
+	"strconv"
 	"strings"
 	"sync"
 	"time"
 
+	"github.com/protoguard/protoguard/internal/claims"
 	"github.com/protoguard/protoguard/internal/ground/keyhash"
 	"github.com/protoguard/protoguard/internal/redislink"
 )
@@ -155,7 +157,7 @@ func (s *PostgresStore) begin(ctx context.Context, t Ticket) (granted bool, err 
 	if err != nil {
 		return false, cmp.Or(ctx.Err(), err)
 	}
-	idle := millis(min(t.Timeout+t.Lease, math.MaxInt32*time.Millisecond))
+	idle := strconv.FormatInt(min((t.Timeout+t.Lease+time.Millisecond-1).Milliseconds(), math.MaxInt32), 10)
 	claimed := &transaction{Tx: tx, abort: abort}
 	err = tx.QueryRowContext(ctx, claimSQL, s.opts.Namespace, t.ID.Hash[:], url.QueryEscape(t.ID.Name),
 		t.Fingerprint[:], t.TTL.Milliseconds(), s.lockID(t.ID), idle).Scan(&claimed.id, &claimed.settings)
@@ -198,7 +200,7 @@ func (s *PostgresStore) Finish(ctx context.Context, t Ticket, end Ending) (bool,
 	defer cancel()
 	context.AfterFunc(ctx, tx.abort) // Commit and Rollback take no context of their own
 
-	if !end.State.finished() {
+	if !claims.Finished(end.State) {
 		_ = tx.Rollback() // if it fails, the connection is closed, with the same effect
 		return true, nil
 	}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/protoguard/protoguard/internal/claims"
 	"github.com/protoguard/protoguard/internal/ground/retry"
 )
 
@@ -63,7 +64,7 @@ func (s *PostgresStore) DeleteExpired(ctx context.Context) (deleted int64, err e
 			)`, s.opts.Namespace, cleanBatch))
 		cancel()
 		if deleted += rows; err != nil {
-			return deleted, unavailable(err)
+			return deleted, claims.Unavailable(err)
 		}
 		if rows < cleanBatch {
 			return deleted, nil

@@ -1,26 +1,13 @@
 package idempotency
 
 import (
-	"cmp"
-	"crypto/rand"
-	"fmt"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/ground/keyhash"
+	"github.com/protoguard/protoguard/internal/claims"
 )
 
 // NoWait is the [Request.Wait] that refuses a duplicate of a running call at once.
-const NoWait time.Duration = -1
-
-const (
-	defaultTTL     = 24 * time.Hour
-	defaultWait    = 10 * time.Second
-	defaultLease   = 10 * time.Second
-	defaultTimeout = time.Minute
-
-	maxDuration = 3660 * 24 * time.Hour
-	maxNameSize = 1024
-)
+const NoWait time.Duration = claims.NoWait
 
 // A Request names one operation. Only Key is required. Durations other than
 // Wait lie between 1ms and 3660 days; zero takes the default.
@@ -33,9 +20,6 @@ type Request struct {
 	// Key is any non-empty bytes. Stores see only a hash of it. Requests are
 	// duplicates when their Name, Scope and Key are all equal.
 	Key string
-	// PlainKey is what [Key] returns to the function, where the Key field holds
-	// an encoding of it. Default: Key.
-	PlainKey string
 	// Fingerprint is what a duplicate must repeat, such as the request's body.
 	Fingerprint []byte
 	// FingerprintVersion, unless zero, numbers the way in which Fingerprint is made.
@@ -66,38 +50,9 @@ type Result struct {
 	Attempt int
 }
 
-func (r *Request) id() (ID, error) {
-	switch {
-	case r.Key == "":
-		return ID{}, fmt.Errorf("%w: Key is empty", ErrInvalid)
-	case len(r.Name) > maxNameSize:
-		return ID{}, fmt.Errorf("%w: Name has %d bytes, more than %d", ErrInvalid, len(r.Name), maxNameSize)
+func (r *Request) forRunner() claims.Request {
+	return claims.Request{
+		Name: r.Name, Scope: r.Scope, Key: r.Key, Fingerprint: r.Fingerprint, FingerprintVersion: r.FingerprintVersion,
+		TTL: r.TTL, Wait: r.Wait, Lease: r.Lease, Timeout: r.Timeout, RerunAbandoned: r.RerunAbandoned,
 	}
-	return ID{Name: r.Name, Hash: keyhash.Sum(r.Name, r.Scope, r.Key)}, nil
-}
-
-// ticket checks the request and makes a new token for it.
-func (r *Request) ticket() (Ticket, error) {
-	id, err := r.id()
-	if err != nil {
-		return Ticket{}, err
-	}
-	t := Ticket{
-		ID:             id,
-		Fingerprint:    keyhash.Sum(string(r.Fingerprint)),
-		TTL:            cmp.Or(r.TTL, defaultTTL),
-		Lease:          cmp.Or(r.Lease, defaultLease),
-		Timeout:        cmp.Or(r.Timeout, defaultTimeout),
-		RerunAbandoned: r.RerunAbandoned,
-
-		FingerprintVersion: r.FingerprintVersion,
-	}
-	for i, d := range [...]time.Duration{t.TTL, t.Lease, t.Timeout} {
-		if d < time.Millisecond || d > maxDuration {
-			field := [...]string{"TTL", "Lease", "Timeout"}[i]
-			return Ticket{}, fmt.Errorf("%w: %s is %v, not between 1ms and 3660 days", ErrInvalid, field, d)
-		}
-	}
-	_, _ = rand.Read(t.Token[:]) // never fails
-	return t, nil
 }

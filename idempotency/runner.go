@@ -1,19 +1,11 @@
 package idempotency
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"log/slog"
-	"sync"
-	"sync/atomic"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/ground/drain"
-	"github.com/protoguard/protoguard/internal/ground/effect"
-	"github.com/protoguard/protoguard/internal/ground/retry"
-	"github.com/protoguard/protoguard/internal/ground/waitroom"
-	"github.com/protoguard/protoguard/internal/redislink"
+	"github.com/protoguard/protoguard/internal/claims"
 )
 
 // Options configures a [Runner]. A field that is not positive takes its default.
@@ -21,8 +13,8 @@ type Options struct {
 	// MaxResultSize is the largest result that is kept. A larger one reaches its
 	// own caller, and duplicates get [ErrResultNotStored]. Default 4 MiB.
 	MaxResultSize int
-	// MaxWaiters bounds the duplicates that wait in this Runner, of which one key
-	// may have four fifths. Default 10,000.
+	// MaxWaiters bounds the duplicates that wait in this Runner. The duplicates of
+	// one key may take four fifths of those places. Default 10,000.
 	MaxWaiters int
 	// RetryFor is how long a write that the store failed to take is tried again
 	// in the background. Default 5 minutes.
@@ -35,42 +27,12 @@ type Options struct {
 }
 
 // A Runner runs functions once for a key. It is safe for concurrent use.
-type Runner struct {
-	store Store
-	txs   TxStore // store, if it is one
-	opts  Options
-
-	closing   chan struct{} // closed when Close begins
-	closeOnce sync.Once
-	calls     drain.Set[*Claim] // those inside Begin, and the open claims
-	revoked   atomic.Bool       // Close has stopped waiting for them
-	backlog   backlog
-
-	mu      sync.Mutex
-	queues  map[queueKey]*queue
-	waiters *waitroom.Room[[16]byte]
-}
+type Runner struct{ runner *claims.Runner }
 
 // New returns a Runner on store. Close the Runner before the store.
 func New(store Store, opts Options) *Runner {
-	opts.MaxResultSize = positiveOr(opts.MaxResultSize, 4<<20)
-	opts.MaxWaiters = positiveOr(opts.MaxWaiters, 10_000)
-	opts.RetryFor = positiveOr(opts.RetryFor, 5*time.Minute)
-	opts.CloseTimeout = positiveOr(opts.CloseTimeout, 5*time.Second)
-	opts.Logger = cmp.Or(opts.Logger, slog.Default())
-	r := &Runner{
-		store:   store,
-		opts:    opts,
-		closing: make(chan struct{}),
-		queues:  map[queueKey]*queue{},
-		waiters: waitroom.New[[16]byte](opts.MaxWaiters),
-	}
-	r.txs, _ = store.(TxStore)
-	r.backlog.runner, r.backlog.retries, r.backlog.writes = r, retry.NewPool(), map[[16]byte][]*write{}
-	return r
+	return &Runner{runner: claims.New(store, claims.Options(opts))}
 }
-
-func positiveOr[T int | time.Duration](value, fallback T) T { return cmp.Or(max(value, 0), fallback) }
 
 // Do runs fn unless it has run for req's key, and returns the first result.
 //
@@ -86,23 +48,12 @@ func positiveOr[T int | time.Duration](value, fallback T) T { return cmp.Or(max(
 //
 // Other errors are those of [Runner.Begin] and [Claim.Complete].
 func (r *Runner) Do(ctx context.Context, req Request, fn func(context.Context) ([]byte, error)) (Result, error) {
-	claim, replay, err := r.Begin(ctx, req)
+	claim, replay, err := r.runner.Begin(ctx, req.forRunner(), nil)
 	if claim == nil {
-		return replay, err
+		return Result(replay), exportError(err)
 	}
-	defer claim.Abandon()
-
-	value, err := fn(claim.Context())
-	if effect.None(err) {
-		claim.Release()
-		err = effect.Confine(err)
-	} else if err == nil {
-		err = claim.Complete(value)
-	}
-	if err != nil {
-		return Result{}, err
-	}
-	return Result{Value: value, Attempt: claim.attempt}, nil
+	result, err := claim.Run(fn)
+	return Result(result), err
 }
 
 // Begin returns one of three things: a Claim, which the caller must end; the
@@ -111,67 +62,33 @@ func (r *Runner) Do(ctx context.Context, req Request, fn func(context.Context) (
 // The error is ctx's, or matches [ErrInvalid], [ErrKeyReused], [ErrInProgress],
 // [ErrOutcomeUnknown], [ErrResultNotStored] or [ErrUnavailable].
 func (r *Runner) Begin(ctx context.Context, req Request) (*Claim, Result, error) {
-	return r.begin(ctx, req, nil)
+	claim, replay, err := r.runner.Begin(ctx, req.forRunner(), nil)
+	if claim == nil {
+		return nil, Result(replay), exportError(err)
+	}
+	return &Claim{claim: claim}, Result{}, nil
 }
 
-func (r *Runner) begin(ctx context.Context, req Request, then *redislink.Sequel) (*Claim, Result, error) {
-	t, err := req.ticket()
-	if err != nil {
-		return nil, Result{}, err
-	}
-	wait := cmp.Or(req.Wait, defaultWait)
-	if !r.calls.Enter() {
-		return nil, Result{}, errClosed
-	}
-	var claim *Claim
-	defer func() {
-		if claim == nil { // otherwise the call lasts until the claim ends
-			r.calls.Leave()
-		}
-	}()
-
-	// Where duplicates wait already, one of them is asking the store for all.
-	a := answer{Record: Record{State: Running}}
-	if wait < 0 || !r.hasWaiters(t) {
-		a = r.tryClaim(ctx, t, then)
-	}
-	if wait > 0 && a.mustWait(t) {
-		a = r.wait(ctx, t, wait)
-	}
-	if a.granted {
-		claim = r.newClaim(ctx, t, a, cmp.Or(req.PlainKey, req.Key))
-		return claim, Result{}, nil
-	}
-	replay, err := a.replay(t)
-	return nil, replay, err
+// Inspect returns the record for req's Name, Scope and Key, and changes nothing.
+func (r *Runner) Inspect(ctx context.Context, req Request) (Record, error) {
+	return r.runner.Inspect(ctx, req.forRunner())
 }
 
-// hasWaiters reports whether duplicates of a call are waiting in this Runner.
-func (r *Runner) hasWaiters(t Ticket) bool {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.queues[queueKeyOf(t)] != nil
+// Resolve stores result for an abandoned call that proves to have had its effect.
+// Retries of the original request then get it, for req.TTL; req.Fingerprint is
+// not needed. For a record in any other state the error matches [ErrNotAbandoned].
+func (r *Runner) Resolve(ctx context.Context, req Request, result []byte) error {
+	return r.runner.Resolve(ctx, req.forRunner(), result)
 }
 
-// tryClaim asks the store for the key, once.
-func (r *Runner) tryClaim(ctx context.Context, t Ticket, then *redislink.Sequel) answer {
-	if err := ctx.Err(); err != nil {
-		return answer{err: err}
-	}
-	a := answer{sent: time.Now()}
-	// What this process still owes the key comes first, or the record would mislead.
-	err := r.backlog.flush(ctx, t.ID)
-	if err == nil {
-		if a.Record, a.granted, err = r.storeClaim(ctx, t, then); err == nil {
-			return a
-		}
-		// The claim may have been made all the same, and nobody would ever end it.
-		if r.txs == nil && !errors.Is(err, redislink.ErrNotSent) && !errors.Is(err, errFull) {
-			r.backlog.add(t, Ending{State: Absent}, then)
-		}
-	}
-	if ctx.Err() != nil {
-		return answer{err: ctx.Err()}
-	}
-	return answer{err: unavailable(err)}
+// Delete frees the key, so that the next call with it runs. While a call is
+// running it changes nothing, and the error matches [ErrInProgress].
+func (r *Runner) Delete(ctx context.Context, req Request) error {
+	return exportError(r.runner.Delete(ctx, req.forRunner()))
 }
+
+// Close refuses new calls, ends the waits of duplicates, and waits up to
+// [Options.CloseTimeout] for running calls and for results that are not yet
+// stored. It then cancels what is left and says so in its error. It does not
+// close the store.
+func (r *Runner) Close() error { return r.runner.Close() }

@@ -86,13 +86,12 @@ func TestFunctionOutlivesItsCaller(t *testing.T) {
 		type traceKey struct{}
 		ctx, cancel := context.WithTimeout(context.WithValue(t.Context(), traceKey{}, "trace"), time.Second)
 		defer cancel()
-		req := with(pay, func(r *idempotency.Request) { r.PlainKey = "plain" })
-		go r.Do(ctx, req, func(ctx context.Context) ([]byte, error) { //nolint:errcheck // the retry checks the result
+		go r.Do(ctx, pay, func(ctx context.Context) ([]byte, error) { //nolint:errcheck // the retry checks the result
 			time.Sleep(45 * time.Second) // several leases
 			return fmt.Append(nil, ctx.Value(traceKey{}), " ", idempotency.Key(ctx), " ", idempotency.Attempt(ctx), ctx.Err()), nil
 		})
 		time.Sleep(40 * time.Second)
-		wantReplay(t, r, payRerun, "trace plain 1 <nil>")
+		wantReplay(t, r, payRerun, "trace order-1 1 <nil>")
 	})
 }
 

@@ -3,8 +3,9 @@ package idempotency
 import (
 	"context"
 	"database/sql"
-	"strconv"
 	"time"
+
+	"github.com/protoguard/protoguard/internal/claims"
 )
 
 // A Store keeps records. Programs call a [Runner]; this interface is for those
@@ -53,7 +54,7 @@ type TxStore interface {
 }
 
 // An ID names a record.
-type ID struct {
+type ID = struct {
 	// Name is the request's.
 	Name string
 	// Hash covers the request's Name, Scope and Key, so it is unique by itself.
@@ -61,7 +62,7 @@ type ID struct {
 }
 
 // A Ticket is one call's request for a key.
-type Ticket struct {
+type Ticket = struct {
 	ID ID
 	// Token is random, and tells this call from every other.
 	Token [16]byte
@@ -77,14 +78,14 @@ type Ticket struct {
 }
 
 // An Ending is how a claim ends. See [Store.Finish].
-type Ending struct {
+type Ending = struct {
 	State   State
 	Attempt int
 	Result  []byte
 }
 
 // A Record is what a store knows about a key.
-type Record struct {
+type Record = struct {
 	State State
 	// Fingerprint is that of the ticket that made the record. It is zero where the
 	// store cannot see it, as in another's open transaction.
@@ -100,32 +101,22 @@ type Record struct {
 	FingerprintVersion uint32
 }
 
-// A State is a stage in a record's life.
-type State int
+// A State is a stage in a record's life: one of the constants below. It prints as a word.
+type State = claims.State
 
 // The states of a [Record].
 const (
 	// Absent means that there is no record: the key is free.
-	Absent State = iota
+	Absent State = claims.Absent
 	// Running means that a call holds the claim.
-	Running
+	Running State = claims.Running
 	// Abandoned means that the call crashed, panicked or lost its lease.
-	Abandoned
+	Abandoned State = claims.Abandoned
 	// Completed means that the result is stored.
-	Completed
+	Completed State = claims.Completed
 	// ResultDropped means that the call finished, but its result was not kept.
-	ResultDropped
+	ResultDropped State = claims.ResultDropped
 	// Unreadable means that the record is damaged or in an unknown format. Only
 	// its expiry or a deletion frees the key.
-	Unreadable
+	Unreadable State = claims.Unreadable
 )
-
-func (s State) String() string {
-	names := [...]string{"absent", "running", "abandoned", "completed", "result dropped", "unreadable"}
-	if s < 0 || int(s) >= len(names) {
-		return "State(" + strconv.Itoa(int(s)) + ")"
-	}
-	return names[s]
-}
-
-func (s State) finished() bool { return s == Completed || s == ResultDropped }

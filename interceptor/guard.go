@@ -61,7 +61,7 @@ func New(opts ...Option) (*Guard, error) {
 
 // Admin returns the operators' API on the Guard's own stores, those in memory
 // and your own included. It works until the Guard is closed.
-func (g *Guard) Admin() *admin.Admin { return (*admin.Admin)(engine.NewHandle(g.engine.Backend)) }
+func (g *Guard) Admin() *admin.Admin { return (*admin.Admin)(g.engine.Handle()) }
 
 // Close refuses new and waiting calls with STORE_UNAVAILABLE, and waits for running
 // ones to store their results, settle and unlock. After [WithCloseTimeout] it cancels the

@@ -1,10 +1,9 @@
 package lock
 
 import (
-	"errors"
-	"fmt"
 	"time"
 
+	"github.com/protoguard/protoguard/internal/locking"
 	"github.com/protoguard/protoguard/internal/redislink"
 )
 
@@ -12,26 +11,21 @@ import (
 var (
 	// ErrBusy means that others held the lock for all of [Request.Wait]. The
 	// error is a [*BusyError].
-	ErrBusy = errors.New("lock: busy")
+	ErrBusy = locking.ErrBusy
 	// ErrTooManyWaiters means that the lock is taken and a bound in [Options]
 	// left no room to wait for it.
-	ErrTooManyWaiters = errors.New("lock: too many waiters")
+	ErrTooManyWaiters = locking.ErrTooManyWaiters
 	// ErrInvalid means that the [Request] is wrong, and a retry will not help.
-	ErrInvalid = errors.New("lock: invalid request")
+	ErrInvalid = locking.ErrInvalid
 	// ErrUnavailable means that the store failed or the Locker is closed. The
 	// caller holds nothing. The error's text includes the store's.
-	ErrUnavailable = errors.New("lock: store unavailable")
+	ErrUnavailable = locking.ErrUnavailable
 	// ErrOverloaded comes with ErrUnavailable where Redis is up, but the call has
 	// waited too long for it.
 	ErrOverloaded = redislink.ErrOverloaded
 	// ErrLost is the [context.Cause] of a lease's context when the lock may soon
 	// be, or already is, another's.
-	ErrLost = errors.New("lock: lease lost")
-)
-
-var (
-	errClosed  = fmt.Errorf("%w: the Locker is closed", ErrUnavailable)
-	errClosing = fmt.Errorf("%w: the Locker is closed", ErrLost)
+	ErrLost = locking.ErrLost
 )
 
 // A BusyError is [ErrBusy] with a hint.
@@ -43,23 +37,7 @@ type BusyError struct {
 	RetryAfter time.Duration
 }
 
-func (e *BusyError) Error() string {
-	return fmt.Sprintf("lock: %q is busy; retry in %v", e.Name, e.RetryAfter)
-}
+func (e *BusyError) Error() string { return (*locking.BusyError)(e).Error() }
 
 // Unwrap returns [ErrBusy].
 func (e *BusyError) Unwrap() error { return ErrBusy }
-
-const minRetryAfter = 20 * time.Millisecond
-
-// busy guesses that each turn ahead takes as long as the present one has so far,
-// which makes retries against one long holder back off exponentially.
-func busy(c Claim, p Place) error {
-	turns := float64(p.Ahead/c.Permits + 1)
-	guess := time.Duration(min(float64(p.Age)*turns, float64(c.Lease)))
-	return &BusyError{Name: c.Name, RetryAfter: max(guess, minRetryAfter).Round(time.Millisecond)}
-}
-
-func unavailable(name string, cause error) error {
-	return fmt.Errorf("%w: %q: %w", ErrUnavailable, name, cause)
-}

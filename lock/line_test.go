@@ -10,6 +10,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/protoguard/protoguard/internal/locking"
 	"github.com/protoguard/protoguard/internal/testing/expect"
 	"github.com/protoguard/protoguard/internal/testing/redistest"
 	"github.com/protoguard/protoguard/lock"
@@ -208,7 +209,7 @@ func TestDroppedWaitersAllQueueAgain(t *testing.T) {
 	t.Parallel()
 	c := newCrowd(t)
 	for _, waiter := range slices.Backward(c.queue(t)) {
-		_, err := c.store.Release(t.Context(), lock.Claim{ID: lock.IDOf("job", ""), Owner: waiter.Owner})
+		_, err := c.store.Release(t.Context(), lock.Claim{ID: locking.IDOf("job", ""), Owner: waiter.Owner})
 		expect.NoError(t, err)
 	}
 	expect.Await(t, "all to queue again", func() bool {

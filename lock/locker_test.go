@@ -37,7 +37,6 @@ func TestInvalidRequestsNameTheirFault(t *testing.T) {
 		"ends with a space":  {Name: "job "},
 		"257 bytes":          {Name: strings.Repeat("n", 257)},
 		"1025 Keys":          {Name: "job", Keys: make([]string, 1025)},
-		"1 Labels":           {Name: "job", Keys: []string{"a", "b"}, Labels: []string{"a"}},
 		"Permits is -1":      {Name: "job", Permits: -1},
 		"Wait is negative":   {Name: "job", Wait: -time.Second},
 		"Lease is 10ns":      {Name: "job", Lease: 10},
@@ -125,7 +124,7 @@ func TestTokensOfNestedLocks(t *testing.T) {
 		for _, req := range []lock.Request{
 			{Name: "account", Keys: []string{"a", "b"}},
 			{Name: "job"},
-			{Name: "order", Keys: []string{"\x00encoded", "\x00encoded"}, Labels: []string{"7", "7"}},
+			{Name: "order", Keys: []string{"7", "7"}},
 		} {
 			ctx = granted(t, start(ctx, locker, req)).Context()
 		}
@@ -142,8 +141,8 @@ func TestTokensOfNestedLocks(t *testing.T) {
 			}
 		}
 		want(stored("job", ""))(lock.Token(ctx, "job"))
-		want(stored("order", "\x00encoded"))(lock.Token(ctx, "order"))
-		want(stored("order", "\x00encoded"))(lock.TokenFor(ctx, "order", "7"))
+		want(stored("order", "7"))(lock.Token(ctx, "order"))
+		want(stored("order", "7"))(lock.TokenFor(ctx, "order", "7"))
 		want(stored("account", "a"))(lock.TokenFor(ctx, "account", "a"))
 		want(stored("account", "b"))(lock.TokenFor(context.WithoutCancel(ctx), "account", "b"))
 		want(0)(lock.Token(ctx, "account"))

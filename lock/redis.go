@@ -1,31 +1,15 @@
 package lock
 
 import (
-	"cmp"
 	"context"
-	_ "embed"
 	"fmt"
 	"log/slog"
-	"slices"
-	"strconv"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/protoguard/protoguard/internal/locking"
 	"github.com/protoguard/protoguard/internal/redislink"
-)
-
-// The kind of key, with the version of its format.
-const redisKind = "l1"
-
-// The script's answer for a claim that a release has removed.
-const wasFound = "1"
-
-var (
-	//go:embed layout.lua
-	layoutLua string
-	//go:embed operations.lua
-	operationsLua string
 )
 
 // RedisOptions configures a [RedisStore]. The zero value is ready to use.
@@ -51,13 +35,7 @@ type RedisOptions struct {
 
 // A RedisStore keeps locks in Redis, Sentinel or Cluster, one key for each.
 // All of its waiters share one subscription.
-type RedisStore struct {
-	link      *redislink.Link
-	procedure *redislink.Procedure
-	confirm   string // "1" if a waiter must not trust a hand-over that replicas may lack
-
-	allowEviction bool
-}
+type RedisStore locking.RedisStore
 
 // NewRedisStore returns a store on client, even while Redis is down. It refuses
 // a [redis.Ring]. It waits briefly for Redis, and fails if that evicts keys; so does
@@ -70,137 +48,35 @@ func NewRedisStore(client redis.UniversalClient, opts RedisOptions) (*RedisStore
 	if err != nil {
 		return nil, fmt.Errorf("lock: %w", err)
 	}
-	s := &RedisStore{link: link, procedure: link.NewPartitionedProcedure(layoutLua + "\n" + operationsLua), confirm: "0", allowEviction: opts.AllowEviction}
-	if link.Replicas() > 0 {
-		s.confirm = "1"
-	}
-	return s, nil
+	return (*RedisStore)(locking.NewRedisStore(link, opts.AllowEviction)), nil
 }
 
+func (s *RedisStore) internal() *locking.RedisStore { return (*locking.RedisStore)(s) }
+
 // Close ends the store's goroutines and subscription. It leaves the client open.
-func (s *RedisStore) Close() error { return s.link.Close() }
+func (s *RedisStore) Close() error { return s.internal().Link().Close() }
 
 // Acquire implements [Store].
 func (s *RedisStore) Acquire(ctx context.Context, c Claim) (Place, error) {
-	return s.acquire(ctx, c, nil)
-}
-
-func (s *RedisStore) acquire(ctx context.Context, c Claim, then *redislink.Sequel) (Place, error) {
-	if !s.allowEviction {
-		if err := s.link.CheckEviction(ctx); err != nil {
-			return Place{}, err
-		}
-	}
-	call := s.call(c.ID, "acquire", c.Owner, micros(c.Lease), micros(c.QueueLease),
-		strconv.Itoa(c.Permits), strconv.Itoa(c.MaxQueue), s.confirm)
-	call.Urgent, call.Then = false, then
-	return s.place(ctx, call)
+	return s.internal().Acquire(ctx, c)
 }
 
 // Renew implements [Store].
 func (s *RedisStore) Renew(ctx context.Context, c Claim) (Place, error) {
-	return s.place(ctx, s.call(c.ID, "renew", c.Owner, micros(c.Lease), micros(c.QueueLease)))
+	return s.internal().Renew(ctx, c)
 }
 
 // Release implements [Store].
 func (s *RedisStore) Release(ctx context.Context, c Claim) (bool, error) {
-	reply, err := s.procedure.Run(ctx, s.call(c.ID, "release", c.Owner))
-	return len(reply) == 1 && reply[0] == wasFound, err
-}
-
-// taking returns a sequel that takes the claims in order, up to the first that is
-// not free. tokensFrom reads its result.
-func (s *RedisStore) taking(claims []Claim) *redislink.Sequel {
-	call := redislink.Call{Args: append(make([]string, 0, 2+3*len(claims)), "take", s.confirm), Durable: true}
-	for _, c := range claims {
-		call.Keys, call.Args = append(call.Keys, s.key(c.ID)), append(call.Args, c.Owner, micros(c.Lease), strconv.Itoa(c.Permits))
-	}
-	sequel := s.procedure.Sequel(call)
-	sequel.IfGranted = true
-	return sequel
-}
-
-func tokensFrom(reply []string, err error) ([]int64, error) {
-	if err != nil {
-		return nil, err
-	}
-	return integers(reply)
-}
-
-// releasing returns a sequel that releases the claims. Its result has a field for each.
-func (s *RedisStore) releasing(claims []Claim) *redislink.Sequel {
-	call := redislink.Call{Args: append(make([]string, 0, 1+len(claims)), "release"), Urgent: true}
-	for _, c := range claims {
-		call.Keys, call.Args = append(call.Keys, s.key(c.ID)), append(call.Args, c.Owner)
-	}
-	return s.procedure.Sequel(call)
+	return s.internal().Release(ctx, c)
 }
 
 // Inspect implements [Store].
 func (s *RedisStore) Inspect(ctx context.Context, id ID) (State, error) {
-	reply, err := s.procedure.Run(ctx, s.call(id, "inspect"))
-	if err != nil {
-		return State{}, err
-	}
-	var state State
-	for _, line := range reply {
-		var e Entry
-		var held bool
-		var age, left int64
-		if _, err := fmt.Sscan(line, &e.Owner, &held, &e.Token, &e.Permits, &age, &left); err != nil {
-			return State{}, fmt.Errorf("malformed claim %q from Redis: %w", line, err)
-		}
-		e.Age, e.ExpiresIn = time.Duration(age)*time.Microsecond, time.Duration(left)*time.Microsecond
-		if held {
-			state.Holders = append(state.Holders, e)
-		} else {
-			state.Queue = append(state.Queue, e)
-		}
-	}
-	inOrder := func(a, b Entry) int { return cmp.Compare(a.Token, b.Token) }
-	slices.SortFunc(state.Holders, inOrder)
-	slices.SortFunc(state.Queue, inOrder)
-	for i := range state.Queue {
-		state.Queue[i].Token = 0
-	}
-	return state, nil
+	return s.internal().Inspect(ctx, id)
 }
 
 // Watch implements [Store].
 func (s *RedisStore) Watch(owner string) (wake <-chan string, stop func()) {
-	return s.link.Listen(owner)
-}
-
-func (s *RedisStore) key(id ID) string { return s.link.Prefix(redisKind, id.Name) + id.Hash }
-
-func (s *RedisStore) call(id ID, args ...string) redislink.Call {
-	return redislink.Call{Keys: []string{s.key(id)}, Args: args, Urgent: true}
-}
-
-func (s *RedisStore) place(ctx context.Context, call redislink.Call) (Place, error) {
-	call.Durable = true
-	reply, err := s.procedure.Run(ctx, call)
-	if err != nil {
-		return Place{}, err
-	}
-	n, err := integers(reply)
-	if err != nil || len(n) != 4 {
-		return Place{}, fmt.Errorf("malformed reply %q from Redis", reply)
-	}
-	return Place{Status: Status(n[0]), Token: n[1], Ahead: int(n[2]), Age: time.Duration(n[3]) * time.Microsecond}, nil
-}
-
-func integers(reply []string) (n []int64, err error) {
-	n = make([]int64, len(reply))
-	for i, field := range reply {
-		if n[i], err = strconv.ParseInt(field, 10, 64); err != nil {
-			return nil, err
-		}
-	}
-	return n, nil
-}
-
-// micros rounds up, so that Redis never grants less than the holder counts on.
-func micros(d time.Duration) string {
-	return strconv.FormatInt((d + time.Microsecond - 1).Microseconds(), 10)
+	return s.internal().Watch(owner)
 }

@@ -3,6 +3,8 @@ package lock
 import (
 	"context"
 	"time"
+
+	"github.com/protoguard/protoguard/internal/locking"
 )
 
 // A Store keeps the holders and the queue of each lock. Most programs use
@@ -35,7 +37,7 @@ type Store interface {
 }
 
 // An ID identifies a lock in a [Store].
-type ID struct {
+type ID = struct {
 	// Name is the request's.
 	Name string
 	// Hash stands for the key: 22 characters of base64url.
@@ -43,7 +45,7 @@ type ID struct {
 }
 
 // A Claim is one attempt to hold one lock.
-type Claim struct {
+type Claim = struct {
 	ID
 	// Owner is unique to the attempt, in printable ASCII without spaces.
 	Owner string
@@ -58,21 +60,21 @@ type Claim struct {
 	MaxQueue int
 }
 
-// Status says where a claim stands.
-type Status int
+// Status says where a claim stands: one of the constants below.
+type Status = locking.Status
 
 // The places of a claim.
 const (
 	// Absent is a claim that was refused, was released or has lapsed.
-	Absent Status = iota
+	Absent Status = locking.Absent
 	// Queued is a claim that waits for its turn.
-	Queued
+	Queued Status = locking.Queued
 	// Held is a claim that has a permit.
-	Held
+	Held Status = locking.Held
 )
 
 // A Place is a store's answer about one claim.
-type Place struct {
+type Place = struct {
 	Status Status
 	// Token, for a held claim, is above zero and above that of every claim that
 	// held the lock before, even if the store has since forgotten the lock.
@@ -85,7 +87,7 @@ type Place struct {
 }
 
 // State is a snapshot of one lock.
-type State struct {
+type State = struct {
 	// Holders is ordered by token.
 	Holders []Entry
 	// Queue begins with the next to be served.
@@ -93,7 +95,7 @@ type State struct {
 }
 
 // An Entry is a holder or a waiter.
-type Entry struct {
+type Entry = struct {
 	// Owner begins with the host name and the process ID, each before a slash.
 	Owner string
 	// Token is zero for a waiter.

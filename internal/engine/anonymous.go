@@ -3,7 +3,7 @@ package engine
 import (
 	"slices"
 
-	"github.com/protoguard/protoguard/idempotency"
+	"github.com/protoguard/protoguard/internal/claims"
 	"github.com/protoguard/protoguard/internal/engine/answer"
 	"github.com/protoguard/protoguard/internal/ground/keyhash"
 )
@@ -25,7 +25,7 @@ type anonymous struct {
 }
 
 // newAnonymous reads the credentials before the handler, which may remove them.
-func (c *call) newAnonymous(req idempotency.Request) *anonymous {
+func (c *call) newAnonymous(req claims.Request) *anonymous {
 	credentials := c.method.engine.config.Credentials(c.Context, c.transport)
 	// With the key as salt, the store does not show which records are one caller's.
 	digest := keyhash.Sum(slices.Concat([]string{req.Name, req.Key}, credentials.Others, credentials.Cookies)...)

@@ -9,9 +9,11 @@ import (
 	"google.golang.org/protobuf/reflect/protoregistry"
 
 	"github.com/protoguard/protoguard/idempotency"
+	"github.com/protoguard/protoguard/internal/claims"
 	"github.com/protoguard/protoguard/internal/engine/keyscheme"
 	"github.com/protoguard/protoguard/internal/engine/override"
 	"github.com/protoguard/protoguard/internal/engine/top"
+	"github.com/protoguard/protoguard/internal/locking"
 	"github.com/protoguard/protoguard/internal/redislink"
 	"github.com/protoguard/protoguard/lock"
 	"github.com/protoguard/protoguard/ratelimit"
@@ -37,95 +39,105 @@ func NewStores() Stores {
 	return Stores{map[string]ratelimit.Store{}, map[string]idempotency.Store{}, map[string]lock.Store{}}
 }
 
-// A Backend is the rules and the open stores that calls and package admin work
-// on. The maps hold every store that can be reached, by name.
+// A Backend is the rules and the mechanisms that calls and package admin work on.
+// The maps hold every store that can be reached, by name.
 type Backend struct {
 	Files *protoregistry.Files
 	Rules *rules.Set
-	Now   func() time.Time // the memory stores' clock; nil for the system's
+	Now   func() time.Time // the memory stores' clock
 
 	Limiter         *ratelimit.Limiter
-	RateLimitStores map[string]ratelimit.Store // nil for the limiter's own
-	Runners         map[string]*idempotency.Runner
-	Lockers         map[string]*lock.Locker
-
-	Link      *redislink.Link   // nil without Redis
-	Overrides *override.Store   // nil without Redis
-	Watcher   *override.Watcher // nil outside a server, and without rate limits
-	Top       top.Store         // nil outside a server, without Redis
-	Serving   bool              // an Engine uses the stores, and only it may close them
-
-	telemetry *telemetry        // nil outside a server
-	flusher   *flusher          // nil where nothing is counted for operators
-	schemes   *keyscheme.Record // nil without Redis
-	closers   []func() error    // of what uses Redis, in order of opening
+	RateLimitStores map[string]ratelimit.Store // for a ratelimit.Rule, in which nil is the Limiter's own
+	Runners         map[string]*claims.Runner
+	Lockers         map[string]*locking.Locker
 }
 
-// A Handle is the underlying type of admin.Admin. By a conversion, a Guard can
-// make one without either package exporting a constructor that users cannot call.
-type Handle struct{ backend *Backend }
-
-// NewHandle wraps b.
-func NewHandle(b *Backend) *Handle { return &Handle{backend: b} }
-
-// Backend returns what NewHandle was given.
-func (h *Handle) Backend() *Backend { return h.backend }
-
-// Open puts the limiter, runners and lockers on c.Stores, to which it adds those
-// in c.Redis. With neither, as where a tool only explains, no store can be reached.
-func Open(c *Config, set *rules.Set) (*Backend, error) {
-	b := &Backend{Files: c.Files, Rules: set, Now: c.Now, Runners: map[string]*idempotency.Runner{}, Lockers: map[string]*lock.Locker{}}
-	all, standard := c.Stores, MemoryStore
-	if c.Redis != nil {
-		standard = RedisStore
-		if err := b.openRedis(c); err != nil {
-			return nil, errors.Join(err, b.Close())
-		}
-	} else if all.RateLimit[standard] == nil {
-		return b, nil
+// newBackend puts the mechanisms on c.Stores. Rules that name no store use the one called standard.
+func newBackend(c *Config, set *rules.Set, standard string) *Backend {
+	b := &Backend{
+		Files: c.Files, Rules: set, Now: time.Now,
+		RateLimitStores: c.Stores.RateLimit, Runners: map[string]*claims.Runner{}, Lockers: map[string]*locking.Locker{},
 	}
-
-	b.Limiter = ratelimit.New(all.RateLimit[standard], ratelimit.Options{MaxWaiters: c.MaxWaiters, MaxLocalKeys: c.MaxKeys, Now: c.Now})
-	b.RateLimitStores = all.RateLimit
-	for name, store := range all.Idempotency {
-		b.Runners[name] = idempotency.New(store, idempotency.Options{
+	if c.Now != nil {
+		b.Now = c.Now
+	}
+	for name, store := range c.Stores.Idempotency {
+		b.Runners[name] = claims.New(store, claims.Options{
 			MaxResultSize: c.MaxResultSize, MaxWaiters: c.MaxWaiters, CloseTimeout: c.CloseTimeout, Logger: c.Logger,
 		})
 	}
-	for name, store := range all.Lock {
-		b.Lockers[name] = lock.New(store, lock.Options{MaxWaiters: c.MaxWaiters, MaxQueue: c.MaxWaiters})
+	for name, store := range c.Stores.Lock {
+		if s, ok := store.(*lock.RedisStore); ok {
+			store = (*locking.RedisStore)(s) // as lock.New does
+		}
+		b.Lockers[name] = locking.New(store, locking.Options{MaxWaiters: c.MaxWaiters, MaxQueue: c.MaxWaiters})
 	}
-	b.RateLimitStores[""], b.RateLimitStores[standard] = nil, nil
-	b.Runners[""], b.Lockers[""] = b.Runners[standard], b.Lockers[standard]
-	return b, nil
+	limits, reachable := c.Stores.RateLimit[standard]
+	if reachable {
+		b.RateLimitStores[""], b.RateLimitStores[standard] = nil, nil
+		b.Runners[""], b.Lockers[""] = b.Runners[standard], b.Lockers[standard]
+	} else { // a tool without Redis, whose maps lead no rule to this store
+		limits = ratelimit.NewMemoryStore(ratelimit.MemoryOptions{})
+	}
+	b.Limiter = ratelimit.New(limits, ratelimit.Options{MaxWaiters: c.MaxWaiters, MaxLocalKeys: c.MaxKeys, Now: c.Now})
+	return b
 }
 
-// openRedis puts the three stores on one link, so that an outage that one of
-// them has found costs the others nothing.
-func (b *Backend) openRedis(c *Config) error {
+// close closes the runners and the lockers, but not their stores.
+func (b *Backend) close() error { return errors.Join(closeAll(b.Runners), closeAll(b.Lockers)) }
+
+// Redis is what a namespace keeps in Redis beside the state of its rules.
+type Redis struct {
+	Link      *redislink.Link
+	Overrides *override.Store
+
+	top     top.Store
+	schemes *keyscheme.Record
+	limits  io.Closer
+}
+
+// openRedis links to c.Redis, and adds its three stores to c.Stores. They share the
+// link, so that an outage that one of them has found costs the others nothing.
+func openRedis(c *Config) (*Redis, error) {
 	opts := c.Link
 	opts.Logger = c.Logger
 	link, err := redislink.Open(c.Redis, opts)
 	if err != nil {
+		return nil, err
+	}
+	limits, err := ratelimit.NewRedisStore(link, ratelimit.RedisOptions{AllowEviction: true}) // the engine guards its quotas itself
+	if err != nil {
+		return nil, errors.Join(err, link.Close())
+	}
+	c.Stores.RateLimit[RedisStore] = limits
+	c.Stores.Idempotency[RedisStore] = claims.NewRedisStore(link, c.AllowEviction)
+	c.Stores.Lock[RedisStore] = locking.NewRedisStore(link, c.AllowEviction)
+	return &Redis{Link: link, Overrides: override.NewStore(link), top: top.NewRedis(link), schemes: keyscheme.NewRecord(link), limits: limits}, nil
+}
+
+func (r *Redis) close() error { return errors.Join(r.limits.Close(), r.Link.Close()) }
+
+// openStores gives a server its Backend: in Redis if it has one, and else in memory.
+func (e *Engine) openStores(set *rules.Set) (err error) {
+	c := e.config
+	c.Stores.RateLimit[MemoryStore] = ratelimit.NewMemoryStore(ratelimit.MemoryOptions{MaxKeys: c.MaxKeys, Now: c.Now})
+	c.Stores.Idempotency[MemoryStore] = idempotency.NewMemoryStore(idempotency.MemoryOptions{MaxKeys: c.MaxKeys, MaxBytes: c.MaxResultBytes, Now: c.Now})
+	c.Stores.Lock[MemoryStore] = lock.NewMemoryStore(lock.MemoryOptions{MaxKeys: c.MaxKeys})
+	if c.Redis == nil {
+		e.Backend, e.Top = newBackend(c, set, MemoryStore), top.NewMemory(c.Now)
+		return nil
+	}
+	if e.redis, err = openRedis(c); err != nil {
 		return err
 	}
-	b.Link, b.Overrides, b.closers = link, override.NewStore(link), []func() error{link.Close}
-	b.Top, b.schemes = top.NewRedis(link), keyscheme.NewRecord(link)
-	limits, limitsErr := ratelimit.NewRedisStore(link, ratelimit.RedisOptions{AllowEviction: true}) // the engine guards its quotas itself
-	records, recordsErr := idempotency.NewRedisStore(link, idempotency.RedisOptions{AllowEviction: c.AllowEviction})
-	locks, locksErr := lock.NewRedisStore(link, lock.RedisOptions{AllowEviction: c.AllowEviction})
-	if err := errors.Join(limitsErr, recordsErr, locksErr); err != nil {
-		return err
-	}
-	c.Stores.RateLimit[RedisStore], c.Stores.Idempotency[RedisStore], c.Stores.Lock[RedisStore] = limits, records, locks
-	b.closers = append(b.closers, limits.Close, records.Close, locks.Close)
+	e.Backend, e.Top, e.closers = newBackend(c, set, RedisStore), e.redis.top, append(e.closers, e.redis.close)
 	return nil
 }
 
-// Close closes what Open and the Engine have opened, but not the user's own stores.
-func (b *Backend) Close() error {
-	err := errors.Join(closeAll(b.Runners), closeAll(b.Lockers))
-	for _, closer := range slices.Backward(b.closers) {
+// closeStores closes what the Engine has opened, but not the user's own stores.
+func (e *Engine) closeStores() error {
+	err := e.Backend.close()
+	for _, closer := range slices.Backward(e.closers) {
 		err = errors.Join(err, closer())
 	}
 	return err

@@ -7,7 +7,7 @@ import (
 	"google.golang.org/genproto/googleapis/rpc/code"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/protoguard/protoguard/idempotency"
+	"github.com/protoguard/protoguard/internal/claims"
 )
 
 // A call is one unary call or stream on its way through its method's rules. To
@@ -24,11 +24,11 @@ type call struct {
 	admitted  charge
 	afterRead *charge // the second part of step 1, for an Upload
 	reserved  *charge // nil where step 1 took all the limits
-	claim     *idempotency.Claim
+	claim     *claims.Claim
 	pending   *pendingKey // nil unless the method claims its key last
 	anonymous *anonymous  // nil unless the scope of the key names nobody
 	metering  *metering   // nil unless the method has metered rules
-	locking   locking
+	locking   callLocks
 	// handlerCtx is the call's context, wrapped by its claim and its locks.
 	handlerCtx context.Context
 

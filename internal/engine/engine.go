@@ -17,13 +17,11 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoregistry"
 
-	"github.com/protoguard/protoguard/idempotency"
 	"github.com/protoguard/protoguard/internal/engine/override"
+	"github.com/protoguard/protoguard/internal/engine/top"
 	"github.com/protoguard/protoguard/internal/ground/drain"
 	"github.com/protoguard/protoguard/internal/redislink"
 	"github.com/protoguard/protoguard/internal/transport/clientip"
-	"github.com/protoguard/protoguard/lock"
-	"github.com/protoguard/protoguard/ratelimit"
 	"github.com/protoguard/protoguard/rules"
 )
 
@@ -70,6 +68,13 @@ type Engine struct {
 	trials  *trials            // nil where there can be no overrides
 	calls   drain.Group        // those that hold something
 	metered sync.Map           // its keys are the running calls that have metered rules
+
+	redis     *Redis            // nil without Redis
+	Watcher   *override.Watcher // nil where there can be no overrides
+	Top       top.Store
+	flusher   *flusher // nil where nothing is counted for operators
+	telemetry *telemetry
+	closers   []func() error // in order of opening
 }
 
 // New opens the stores. It waits for Redis only briefly, to check its partitions, whether
@@ -80,36 +85,33 @@ func New(c *Config, set *rules.Set) (_ *Engine, err error) {
 	if err != nil {
 		return nil, fmt.Errorf("creating metrics: %w", err)
 	}
-	c.Stores.RateLimit[MemoryStore] = ratelimit.NewMemoryStore(ratelimit.MemoryOptions{MaxKeys: c.MaxKeys, Now: c.Now})
-	c.Stores.Idempotency[MemoryStore] = idempotency.NewMemoryStore(idempotency.MemoryOptions{MaxKeys: c.MaxKeys, MaxBytes: c.MaxResultBytes, Now: c.Now})
-	c.Stores.Lock[MemoryStore] = lock.NewMemoryStore(lock.MemoryOptions{MaxKeys: c.MaxKeys})
-	if e.Backend, err = Open(c, set); err != nil {
+	if err := e.openStores(set); err != nil {
 		return nil, fmt.Errorf("WithRedis: %w", err)
 	}
-	e.Serving, e.telemetry = true, telemetry
+	e.telemetry = telemetry
 	e.Limiter.ObservePrefetch(telemetry.prefetched)
-	if e.Link != nil {
-		if err := e.Link.Join(); err != nil {
-			return nil, errors.Join(fmt.Errorf("WithPartitions: %w", err), e.Backend.Close())
+	if e.redis != nil {
+		if err := e.redis.Link.Join(); err != nil {
+			return nil, errors.Join(fmt.Errorf("WithPartitions: %w", err), e.closeStores())
 		}
-		gauge, err := e.telemetry.observe(e.Link)
+		gauge, err := e.telemetry.observe(e.redis.Link)
 		if err != nil {
-			return nil, errors.Join(fmt.Errorf("WithRedis: creating metrics: %w", err), e.Backend.Close())
+			return nil, errors.Join(fmt.Errorf("WithRedis: creating metrics: %w", err), e.closeStores())
 		}
 		e.closers = append(e.closers, gauge.Unregister)
 	}
 	for _, plan := range set.Plans() {
 		e.methods[plan.FullMethod] = newMethod(e, plan)
-		if len(plan.RateLimits) > 0 && e.Overrides != nil && e.Watcher == nil { // poll only if there is something to override
-			e.Watcher = override.Watch(e.Overrides)
+		if len(plan.RateLimits) > 0 && e.redis != nil && e.Watcher == nil { // poll only if there is something to override
+			e.Watcher = override.Watch(e.redis.Overrides)
 			e.closers = append(e.closers, e.Watcher.Close)
 		}
 	}
 	if err := e.openSafeguards(); err != nil {
-		return nil, errors.Join(err, e.Backend.Close())
+		return nil, errors.Join(err, e.closeStores())
 	}
 	if err := e.startWatching(); err != nil {
-		return nil, errors.Join(fmt.Errorf("WithRedis: %w", err), e.Backend.Close())
+		return nil, errors.Join(fmt.Errorf("WithRedis: %w", err), e.closeStores())
 	}
 	return e, nil
 }
@@ -138,5 +140,5 @@ func (e *Engine) Close() (err error) {
 		err = fmt.Errorf("calls were still running when the Guard closed: %d", e.calls.Len())
 		e.closeRunningMeters()
 	}
-	return errors.Join(err, <-runners, e.Limiter.Close(), e.Backend.Close())
+	return errors.Join(err, <-runners, e.Limiter.Close(), e.closeStores())
 }

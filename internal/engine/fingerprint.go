@@ -4,19 +4,10 @@ import (
 	"context"
 	"errors"
 
-	"github.com/protoguard/protoguard/idempotency"
+	"github.com/protoguard/protoguard/internal/claims"
 	"github.com/protoguard/protoguard/internal/engine/answer"
 	"github.com/protoguard/protoguard/internal/redislink"
-	"github.com/protoguard/protoguard/internal/shortcut"
 )
-
-var beginThen = shortcut.Begin.(func(context.Context, *idempotency.Runner, idempotency.Request, *redislink.Sequel) (*idempotency.Claim, idempotency.Result, error))
-
-// A mismatchError is the runner's error for a record with another fingerprint.
-type mismatchError interface {
-	error
-	Record() idempotency.Record
-}
 
 // uploadFingerprintVersion is the version of the default fingerprint of an [Upload].
 const uploadFingerprintVersion = 0x48545431 // "HTT1"
@@ -42,20 +33,20 @@ func (c *call) fingerprintVersion() uint32 {
 	return c.method.fingerprintVersion
 }
 
-// begin is [idempotency.Runner.Begin] for a rule that a deploy may have changed.
+// begin is [claims.Runner.Begin] for a rule that a deploy may have changed.
 // Fingerprints of different rules cannot be compared, and a retry that is told its
 // key was reused takes a new key and runs twice.
-func (c *call) begin(ctx context.Context, req idempotency.Request, then *redislink.Sequel) (*idempotency.Claim, idempotency.Result, error) {
+func (c *call) begin(ctx context.Context, req claims.Request, then *redislink.Sequel) (*claims.Claim, claims.Result, error) {
 	m := c.method
-	claim, earlier, err := beginThen(ctx, m.runner, req, then)
-	mismatch, ok := errors.AsType[mismatchError](err)
+	claim, earlier, err := m.runner.Begin(ctx, req, then)
+	mismatch, ok := errors.AsType[*claims.MismatchError](err)
 	if !ok {
 		return claim, earlier, err
 	}
-	record := mismatch.Record()
+	record := mismatch.Record
 	version := c.fingerprintVersionOf(record)
 	if version == req.FingerprintVersion {
-		return nil, earlier, idempotency.ErrKeyReused
+		return nil, earlier, claims.ErrKeyReused
 	}
 
 	if version == uploadFingerprintVersion {
@@ -68,47 +59,47 @@ func (c *call) begin(ctx context.Context, req idempotency.Request, then *redisli
 	if v := whole.FingerprintVersion(); v != req.FingerprintVersion && (version == v || version == 0) {
 		if fingerprint, err := whole.Fingerprint(c); err == nil {
 			req.Fingerprint, req.FingerprintVersion, req.RerunAbandoned = []byte(fingerprint), v, false
-			claim, earlier, err = m.runner.Begin(ctx, req)
+			claim, earlier, err = m.runner.Begin(ctx, req, nil)
 			if claim != nil { // the first call had no effect, so a retry may run under today's rule
 				claim.Release()
 				return nil, earlier, errTryAgain
 			}
-			if _, ok := errors.AsType[mismatchError](err); !ok {
+			if _, ok := errors.AsType[*claims.MismatchError](err); !ok {
 				return nil, earlier, err
 			}
 			if version == m.fingerprintVersion { // the same rule at another door, and another message
-				return nil, earlier, idempotency.ErrKeyReused
+				return nil, earlier, claims.ErrKeyReused
 			}
 		}
 	}
-	if version == 0 && record.State == idempotency.Running { // its answer will say more
+	if version == 0 && record.State == claims.Running { // its answer will say more
 		return nil, earlier, errTryAgain
 	}
-	return nil, earlier, idempotency.ErrOutcomeUnknown
+	return nil, earlier, claims.ErrOutcomeUnknown
 }
 
 // matchMessage answers from the record of an Upload, with which the call has only a message in common.
-func (c *call) matchMessage(record idempotency.Record) (none idempotency.Result, _ error) {
-	if record.State == idempotency.Running {
+func (c *call) matchMessage(record claims.Record) (none claims.Result, _ error) {
+	if record.State == claims.Running {
 		return none, errTryAgain
 	}
 	rule := c.method.Idempotency
 	a, err := answer.Decode(record.Result, c.method.newResponse(c.request))
 	if err != nil || len(a.Header[answer.MessageKey]) != 1 {
-		return none, idempotency.ErrOutcomeUnknown
+		return none, claims.ErrOutcomeUnknown
 	}
 	switch fingerprint, err := rule.WithDefaultFingerprint().Fingerprint(c); {
 	case err == nil && fingerprint == a.Header[answer.MessageKey][0]:
-		return idempotency.Result{Value: record.Result, Replayed: true, Attempt: record.Attempt}, nil
+		return claims.Result{Value: record.Result, Replayed: true, Attempt: record.Attempt}, nil
 	case rule.FingerprintsWholeRequest():
-		return none, idempotency.ErrKeyReused
+		return none, claims.ErrKeyReused
 	}
-	return none, idempotency.ErrOutcomeUnknown
+	return none, claims.ErrOutcomeUnknown
 }
 
 // fingerprintVersionOf returns the version of the rule that made record, or zero
 // if that is not known. Not every store keeps it, so the answer has a copy.
-func (c *call) fingerprintVersionOf(record idempotency.Record) uint32 {
+func (c *call) fingerprintVersionOf(record claims.Record) uint32 {
 	if record.FingerprintVersion != 0 {
 		return record.FingerprintVersion
 	}

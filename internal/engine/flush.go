@@ -6,7 +6,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/engine/top"
 	"github.com/protoguard/protoguard/rules"
 )
 
@@ -20,9 +19,6 @@ type flusher struct {
 
 // startWatching opens what track_top and trials need, where the rules allow either.
 func (e *Engine) startWatching() (err error) {
-	if e.Top == nil {
-		e.Top = top.NewMemory(e.Now)
-	}
 	tracks := func(p *rules.Plan) bool {
 		return slices.ContainsFunc(p.RateLimits, func(l *rules.RateLimit) bool { return l.TrackTop })
 	}
@@ -73,15 +69,14 @@ func (f *flusher) run(awaitTrials, flush func()) {
 }
 
 // Flush makes what this replica has counted for top and for trials visible to operators.
-// Outside a server it does nothing.
-func (b *Backend) Flush(ctx context.Context) {
-	if b.flusher == nil {
+func (e *Engine) Flush(ctx context.Context) {
+	if e.flusher == nil {
 		return
 	}
 	served := make(chan struct{})
 	select {
-	case b.flusher.requests <- served:
-	case <-b.flusher.ended:
+	case e.flusher.requests <- served:
+	case <-e.flusher.ended:
 		return
 	case <-ctx.Done():
 	}

@@ -30,7 +30,7 @@ func TestAStuckTrialHoldsUpNeitherTopNorClose(t *testing.T) {
 	store, stuck := &flushedTop{}, &drain.Group{}
 	stuck.Enter()
 	defer stuck.Leave()
-	e := &Engine{Backend: &Backend{Rules: set, Top: store}, config: &Config{CloseTimeout: 1}, trials: &trials{
+	e := &Engine{Backend: &Backend{Rules: set}, Top: store, config: &Config{CloseTimeout: 1}, trials: &trials{
 		judging: stuck, limiter: func() *ratelimit.Limiter { return ratelimit.New(nil, ratelimit.Options{}) },
 	}}
 	e.trials.engine = e
@@ -38,6 +38,6 @@ func TestAStuckTrialHoldsUpNeitherTopNorClose(t *testing.T) {
 	expect.Eventually(t, store.flushed.Load)
 
 	var closed atomic.Bool
-	go func() { closed.Store(e.Backend.Close() == nil) }()
+	go func() { closed.Store(e.closeStores() == nil) }()
 	expect.Eventually(t, closed.Load)
 }

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/types/dynamicpb"
 
 	"github.com/protoguard/protoguard/idempotency"
+	"github.com/protoguard/protoguard/internal/claims"
 	"github.com/protoguard/protoguard/ratelimit"
 	"github.com/protoguard/protoguard/rules"
 )
@@ -41,7 +42,7 @@ type Method struct {
 	enforced *rules.Rule
 
 	// These serve the idempotency rule, if there is one.
-	runner             *idempotency.Runner
+	runner             *claims.Runner
 	fingerprintVersion uint32
 	safeguard          *safeguard // nil without Redis
 	storeIfInputs      rules.Inputs
@@ -86,7 +87,7 @@ func newMethod(e *Engine, plan *rules.Plan) *Method {
 		m.enforced = cmp.Or(m.enforced, &plan.Locks[0].Rule)
 	}
 	inRedis := func(store string) bool { return store == "" || store == RedisStore }
-	m.inRedis = e.Link != nil && (plan.Idempotency == nil || inRedis(plan.Idempotency.Store)) &&
+	m.inRedis = e.redis != nil && (plan.Idempotency == nil || inRedis(plan.Idempotency.Store)) &&
 		!slices.ContainsFunc(plan.Locks, func(l *rules.Lock) bool { return !inRedis(l.Store) })
 	m.endsAtOnce = m.inRedis && !m.metered && (plan.Idempotency != nil || len(plan.Locks) > 0)
 	return m

@@ -5,9 +5,9 @@ import (
 	"errors"
 	"time"
 
-	"github.com/protoguard/protoguard/idempotency"
+	"github.com/protoguard/protoguard/internal/claims"
 	"github.com/protoguard/protoguard/internal/ground/keyhash"
-	"github.com/protoguard/protoguard/lock"
+	"github.com/protoguard/protoguard/internal/locking"
 )
 
 // keyLockName names the locks on idempotency keys. A rule may share it, since its keys are encoded differently.
@@ -17,21 +17,21 @@ const keyLockName = "protoguard/idempotency"
 // A claim that is a transaction holds a connection, and calls that waited with
 // one would let a single busy account drain the pool.
 type pendingKey struct {
-	request idempotency.Request
+	request claims.Request
 	waited  time.Duration // for duplicates
 	// lease keeps duplicates out of the queues until the claim does. The claim
 	// alone prevents a second run, so a call goes on without it if it must.
-	lease       *lock.Lease
+	lease       *locking.Lease
 	stopTimeout context.CancelFunc
 }
 
 // lockKey is step 2 for a pending key: it waits for duplicates and replays, but claims nothing.
-func (c *call) lockKey(req idempotency.Request) (*Reply, error) {
+func (c *call) lockKey(req claims.Request) (*Reply, error) {
 	rule, start := c.method.Idempotency, time.Now()
 	p := &pendingKey{request: req}
 	c.pending = p
 	var lockErr error
-	p.lease, lockErr = c.method.engine.Lockers[""].Acquire(c, lock.Request{
+	p.lease, lockErr = c.method.engine.Lockers[""].Acquire(c, locking.Request{
 		Name: keyLockName, Keys: []string{keyhash.Sum(req.Name, req.Scope, req.Key).String()}, Wait: rule.Wait, Lease: rule.Lease,
 	})
 	p.waited = time.Since(start)
@@ -40,12 +40,12 @@ func (c *call) lockKey(req idempotency.Request) (*Reply, error) {
 	if err != nil {
 		return nil, c.claimFailed(err, p.waited)
 	}
-	if record.State != idempotency.Absent {
+	if record.State != claims.Absent {
 		if replay, err := c.awaitAnswer(); replay != nil || err != nil {
 			return replay, err
 		}
 	}
-	if errors.Is(lockErr, lock.ErrBusy) || errors.Is(lockErr, lock.ErrTooManyWaiters) {
+	if errors.Is(lockErr, locking.ErrBusy) || errors.Is(lockErr, locking.ErrTooManyWaiters) {
 		return nil, c.claimFailed(errTryAgain, p.waited)
 	}
 	c.handlerCtx, p.stopTimeout = context.WithTimeout(context.WithoutCancel(c), rule.Timeout)
@@ -58,7 +58,7 @@ func (c *call) awaitAnswer() (*Reply, error) {
 	p, start := c.pending, time.Now()
 	req := p.request
 	if req.Wait -= p.waited; req.Wait <= 0 {
-		req.Wait = idempotency.NoWait
+		req.Wait = claims.NoWait
 	}
 	claim, earlier, err := c.begin(c, req, nil)
 	p.waited += time.Since(start)
@@ -77,10 +77,10 @@ func (c *call) claimPendingKey() (*Reply, error) {
 	}
 	rule, locked, req := &c.method.Idempotency.Rule, c.handlerCtx, p.request
 	deadline, _ := locked.Deadline()
-	req.Wait, req.Timeout = idempotency.NoWait, max(time.Until(deadline), time.Millisecond)
+	req.Wait, req.Timeout = claims.NoWait, max(time.Until(deadline), time.Millisecond)
 	claim, earlier, err := c.begin(locked, req, nil)
 	switch {
-	case errors.Is(err, idempotency.ErrInProgress):
+	case errors.Is(err, claims.ErrInProgress):
 		return c.yieldToDuplicate()
 	case err != nil && locked.Err() != nil:
 		return nil, c.interrupted(rule)
@@ -111,7 +111,7 @@ func (c *call) yieldToDuplicate() (*Reply, error) {
 	c.closeMeters(errReturned)
 	c.settle(c.reserved, false)
 	c.unlock()
-	c.reserved, c.locking = nil, locking{}
+	c.reserved, c.locking = nil, callLocks{}
 	if replay, err := c.awaitAnswer(); replay != nil || err != nil {
 		return replay, err
 	}

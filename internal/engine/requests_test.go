@@ -5,10 +5,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/protoguard/protoguard/idempotency"
+	"github.com/protoguard/protoguard/internal/claims"
 	"github.com/protoguard/protoguard/internal/engine/override"
+	"github.com/protoguard/protoguard/internal/locking"
 	"github.com/protoguard/protoguard/internal/testing/prototest"
-	"github.com/protoguard/protoguard/lock"
 	"github.com/protoguard/protoguard/ratelimit"
 	"github.com/protoguard/protoguard/rules"
 )
@@ -36,11 +36,11 @@ func TestMapping(t *testing.T) {
 			Name: "shared", Algorithm: ratelimit.SlidingWindow, Shadow: true, OnStoreError: ratelimit.OnStoreErrorAllow,
 			Limits: []ratelimit.Limit{{Count: 3, Per: time.Minute}},
 		}},
-		{IdempotencyRequest(plan, "scope", "key"), idempotency.Request{
+		{IdempotencyRequest(plan, "scope", "key"), claims.Request{
 			Name: method, Scope: "scope", Key: "key",
-			Wait: idempotency.NoWait, TTL: time.Hour, Lease: 2 * time.Second, Timeout: 3 * time.Second, RerunAbandoned: true,
+			Wait: claims.NoWait, TTL: time.Hour, Lease: 2 * time.Second, Timeout: 3 * time.Second, RerunAbandoned: true,
 		}},
-		{lockRequest(plan.Locks[0], 2, []string{"key"}, nil), lock.Request{Name: "l", Keys: []string{"key"}, Permits: 2, Wait: 4 * time.Second, Lease: 5 * time.Second}},
+		{lockRequest(plan.Locks[0], 2, []string{"key"}, nil), locking.Request{Name: "l", Keys: []string{"key"}, Permits: 2, Wait: 4 * time.Second, Lease: 5 * time.Second}},
 	} {
 		if !reflect.DeepEqual(tc.got, tc.want) {
 			t.Errorf("got  %+v\nwant %+v", tc.got, tc.want)

@@ -25,7 +25,7 @@ type safeguard struct {
 
 // openSafeguards gives the rules theirs, and fails if Redis shows at once that one refuses.
 func (e *Engine) openSafeguards() error {
-	if e.Link == nil {
+	if e.redis == nil {
 		return nil
 	}
 	var schemes []*keyscheme.Entry
@@ -54,24 +54,24 @@ func (e *Engine) openSafeguards() error {
 				continue
 			}
 			if l.safeguard = add(&l.Rule, scheme); l.safeguard.inRedis && !e.config.AllowEviction {
-				l.safeguard.evictable = e.Link
+				l.safeguard.evictable = e.redis.Link
 			}
 		}
 	}
-	ctx, cancel := e.Link.Briefly()
+	ctx, cancel := e.redis.Link.Briefly()
 	defer cancel()
 	if mustLast != "" && !e.config.AllowEviction {
-		if err := e.Link.CheckEviction(ctx); errors.Is(err, redislink.ErrEvicts) {
+		if err := e.redis.Link.CheckEviction(ctx); errors.Is(err, redislink.ErrEvicts) {
 			return fmt.Errorf("%s cannot be kept in this Redis: %w", mustLast, err)
 		}
 	}
 	if len(schemes) == 0 {
 		return nil
 	}
-	if err := e.schemes.Serve(ctx, schemes); err != nil {
+	if err := e.redis.schemes.Serve(ctx, schemes); err != nil {
 		return err
 	}
-	e.closers = append(e.closers, e.schemes.Close)
+	e.closers = append(e.closers, e.redis.schemes.Close)
 	return nil
 }
 
@@ -92,13 +92,13 @@ func quotaScheme(method string, r *rules.RateLimit) *keyscheme.Entry {
 }
 
 // CompareKeys fails with [keyscheme.ErrChanged] if the servers make a quota's keys in another
-// way than r, so that an operator's grant would reach no caller.
-func (b *Backend) CompareKeys(ctx context.Context, method string, r *rules.RateLimit) error {
-	scheme := quotaScheme(method, r)
-	if b.Link == nil || scheme == nil || r.Shadow || scheme.Scheme.Store != RedisStore {
+// way than l, so that an operator's grant would reach no caller.
+func (r *Redis) CompareKeys(ctx context.Context, method string, l *rules.RateLimit) error {
+	scheme := quotaScheme(method, l)
+	if scheme == nil || l.Shadow || scheme.Scheme.Store != RedisStore {
 		return nil
 	}
-	return b.schemes.Compare(ctx, scheme)
+	return r.schemes.Compare(ctx, scheme)
 }
 
 // check returns why the rule must not be served, or nil. Where the answer needs a Redis that

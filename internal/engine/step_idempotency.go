@@ -11,15 +11,15 @@ import (
 	"google.golang.org/genproto/googleapis/rpc/code"
 	spb "google.golang.org/genproto/googleapis/rpc/status"
 
-	"github.com/protoguard/protoguard/idempotency"
+	"github.com/protoguard/protoguard/internal/claims"
 	"github.com/protoguard/protoguard/internal/engine/answer"
 	"github.com/protoguard/protoguard/internal/ground/effect"
-	"github.com/protoguard/protoguard/lock"
+	"github.com/protoguard/protoguard/internal/locking"
 	"github.com/protoguard/protoguard/rules"
 )
 
 // errTryAgain refuses a duplicate for which a retry will have a better answer.
-var errTryAgain = &idempotency.InProgressError{RetryAfter: busyHint}
+var errTryAgain = &claims.InProgressError{RetryAfter: busyHint}
 
 // interruptionCodes are what handlers and their drivers make of a context that has ended.
 var interruptionCodes = []code.Code{code.Code_DEADLINE_EXCEEDED, code.Code_CANCELLED, code.Code_UNKNOWN, code.Code_INTERNAL}
@@ -75,21 +75,21 @@ func (c *call) hasKey() bool { return c.claim != nil || c.pending != nil }
 
 // IdempotencyRequest returns the request for a scope and a key of plan's method, as
 // its rule encodes them. It lacks only the fingerprint and the plain key.
-func IdempotencyRequest(plan *rules.Plan, scope, key string) idempotency.Request {
+func IdempotencyRequest(plan *rules.Plan, scope, key string) claims.Request {
 	r := plan.Idempotency
-	return idempotency.Request{
+	return claims.Request{
 		Name:           plan.FullMethod,
 		Scope:          scope,
 		Key:            key,
 		TTL:            r.TTL,
-		Wait:           cmp.Or(r.Wait, idempotency.NoWait),
+		Wait:           cmp.Or(r.Wait, claims.NoWait),
 		Lease:          r.Lease,
 		Timeout:        r.Timeout,
 		RerunAbandoned: r.RerunAbandoned,
 	}
 }
 
-func (c *call) idempotencyRequest(key, text string) (req idempotency.Request, err error) {
+func (c *call) idempotencyRequest(key, text string) (req claims.Request, err error) {
 	rule := c.method.Idempotency
 	scope, err := rule.Scope(c)
 	if err != nil {
@@ -107,17 +107,17 @@ func (c *call) idempotencyRequest(key, text string) (req idempotency.Request, er
 func (c *call) claimFailed(err error, waited time.Duration) error {
 	rule := &c.method.Idempotency.Rule
 	var r *Refusal
-	switch running, isRunning := errors.AsType[*idempotency.InProgressError](err); {
+	switch running, isRunning := errors.AsType[*claims.InProgressError](err); {
 	case isRunning:
 		r = c.refusal(reasonIdempotencyInProgress, rule, nil)
 		r.RetryAfter = running.RetryAfter
-	case errors.Is(err, idempotency.ErrKeyReused):
+	case errors.Is(err, claims.ErrKeyReused):
 		r = c.refusal(reasonIdempotencyKeyReused, rule, nil)
-	case errors.Is(err, idempotency.ErrOutcomeUnknown):
+	case errors.Is(err, claims.ErrOutcomeUnknown):
 		r = c.refusal(reasonIdempotencyOutcomeUnknown, rule, nil)
-	case errors.Is(err, idempotency.ErrResultNotStored):
+	case errors.Is(err, claims.ErrResultNotStored):
 		r = c.refusal(reasonIdempotencyResultNotStored, rule, nil)
-	case errors.Is(err, idempotency.ErrInvalid):
+	case errors.Is(err, claims.ErrInvalid):
 		return c.evaluationFailed(rule, err)
 	default:
 		return c.storeFailed(rule, err)
@@ -126,7 +126,7 @@ func (c *call) claimFailed(err error, waited time.Duration) error {
 }
 
 // replay answers a call that did not get its key: with the earlier result, or else a refusal.
-func (c *call) replay(earlier idempotency.Result, err error, waited time.Duration) (*Reply, error) {
+func (c *call) replay(earlier claims.Result, err error, waited time.Duration) (*Reply, error) {
 	if err != nil {
 		return nil, c.claimFailed(err, waited)
 	}
@@ -163,7 +163,7 @@ func (c *call) storeResult(r Reply) error {
 		return nil
 	}
 	rule := c.method.Idempotency
-	if cause := context.Cause(c.claim.Context()); errors.Is(cause, idempotency.ErrClaimLost) {
+	if cause := context.Cause(c.claim.Context()); errors.Is(cause, claims.ErrClaimLost) {
 		c.incident(leaseLost, rule.Name, cause)
 	}
 	if r.NoEffect || effect.None(r.Err) {
@@ -173,15 +173,15 @@ func (c *call) storeResult(r Reply) error {
 	// A handler that lost its key or a lock was stopped at an unknown point. Its
 	// error tells of that, so it is neither an answer nor proof that nothing happened.
 	cause := context.Cause(c.handlerCtx)
-	lockLost := errors.Is(cause, lock.ErrLost)
-	if r.Err != nil && (lockLost || errors.Is(cause, idempotency.ErrClaimLost)) {
+	lockLost := errors.Is(cause, locking.ErrLost)
+	if r.Err != nil && (lockLost || errors.Is(cause, claims.ErrClaimLost)) {
 		return nil
 	}
 	keep, err := rule.StoreIf(c)
 	if err != nil {
 		c.incident(expressionFailed, rule.Name, err)
 	}
-	switch inTx := idempotency.Tx(c.handlerCtx) != nil; {
+	switch inTx := claims.Tx(c.handlerCtx) != nil; {
 	case !keep && rule.HasStoreIf(), inTx && r.Err != nil:
 		c.noEffect = true
 		return nil
@@ -203,7 +203,7 @@ func (c *call) storeResult(r Reply) error {
 		c.result, c.hasResult = stored, true
 	} else if r.Err != nil {
 		c.claim.Fail(stored)
-	} else if err := c.claim.Complete(stored); err != nil {
+	} else if err := c.claim.Complete(stored, nil); err != nil {
 		c.incident(resultNotStored, rule.Name, err)
 		return c.storeFailed(&rule.Rule, err)
 	}

@@ -8,9 +8,8 @@ import (
 
 	"google.golang.org/genproto/googleapis/rpc/code"
 
+	"github.com/protoguard/protoguard/internal/locking"
 	"github.com/protoguard/protoguard/internal/redislink"
-	"github.com/protoguard/protoguard/internal/shortcut"
-	"github.com/protoguard/protoguard/lock"
 	"github.com/protoguard/protoguard/rules"
 )
 
@@ -19,20 +18,18 @@ var errNoPermits = errors.New("no permits")
 // reasonNoPermits has no retry hint, since no holder's end will help.
 var reasonNoPermits = reason{reasonLockBusy.name, code.Code_RESOURCE_EXHAUSTED, 0, "the lock has no permits for this call"}
 
-var newSeries = shortcut.NewSeries.(func(*lock.Locker) shortcut.Series[lock.Request, *lock.Lease])
-
-// locking is a call's way through its method's locks.
-type locking struct {
-	evaluated int           // how many of the rules have been
-	rules     []*rules.Lock // those of them that apply
-	leases    []*lock.Lease // of the first of these; series has the requests of the rest
-	series    shortcut.Series[lock.Request, *lock.Lease]
+// callLocks is how far a call has come with its method's locks.
+type callLocks struct {
+	evaluated int              // how many of the method's lock rules have been evaluated
+	rules     []*rules.Lock    // the evaluated rules that apply to this call
+	leases    []*locking.Lease // for the first of those rules
+	series    *locking.Series  // has the requests for the rest
 }
 
-func (l *locking) pending() bool { return len(l.leases) < len(l.rules) }
+func (l *callLocks) pending() bool { return len(l.leases) < len(l.rules) }
 
 // close frees what was taken ahead for a call that did not get that far.
-func (l *locking) close() {
+func (l *callLocks) close() {
 	if l.pending() {
 		l.series.Close()
 	}
@@ -89,8 +86,8 @@ func (c *call) requestLocks() error {
 	return nil
 }
 
-// requestLocksEarly evaluates rules before their turn. It stops at one that would
-// refuse the call or compute a variable, which only its turn may do.
+// requestLocksEarly evaluates rules ahead of time, so that their keys can share a round trip. It stops
+// at one that would refuse the call or compute a variable: that must wait until the earlier locks are held.
 func (c *call) requestLocksEarly() {
 	for c.method.inRedis && c.locking.evaluated < len(c.method.Locks) {
 		rule, input := c.method.Locks[c.locking.evaluated], &earlyCall{call: c}
@@ -131,7 +128,7 @@ func (c *earlyCall) Var(name string) (string, error) {
 }
 
 // evaluateLock returns a request without keys if the rule does not apply.
-func evaluateLock(rule *rules.Lock, input rules.Call) (none lock.Request, err error) {
+func evaluateLock(rule *rules.Lock, input rules.Call) (none locking.Request, err error) {
 	applies, err := rule.Applies(input)
 	var keys, labels []string
 	if applies {
@@ -141,18 +138,18 @@ func evaluateLock(rule *rules.Lock, input rules.Call) (none lock.Request, err er
 		return none, err
 	}
 	permits, err := rule.Resolve(input)
-	if err == nil && permits == 0 { // which a lock.Request would take for the default
+	if err == nil && permits == 0 { // which a locking.Request would take for the default
 		err = errNoPermits
 	}
 	return lockRequest(rule, permits, keys, labels), err
 }
 
 // addLock counts the rule as evaluated, unless its request is invalid.
-func (c *call) addLock(rule *rules.Lock, req lock.Request) error {
+func (c *call) addLock(rule *rules.Lock, req locking.Request) error {
 	l := &c.locking
 	if len(req.Keys) > 0 {
 		if !l.pending() {
-			l.series = newSeries(c.method.engine.Lockers[rule.Store])
+			l.series = c.method.engine.Lockers[rule.Store].NewSeries()
 		}
 		if err := l.series.Add(req); err != nil {
 			return err
@@ -176,18 +173,18 @@ func (c *call) lockNext() error {
 	return nil
 }
 
-func lockRequest(r *rules.Lock, permits int, keys, labels []string) lock.Request {
-	return lock.Request{Name: r.Name, Keys: keys, Labels: labels, Permits: permits, Wait: r.Wait, Lease: r.Lease}
+func lockRequest(r *rules.Lock, permits int, keys, labels []string) locking.Request {
+	return locking.Request{Name: r.Name, Keys: keys, Labels: labels, Permits: permits, Wait: r.Wait, Lease: r.Lease}
 }
 
 func (c *call) lockFailed(rule *rules.Lock, err error, waited time.Duration) error {
 	switch {
-	case errors.Is(err, lock.ErrBusy), errors.Is(err, lock.ErrTooManyWaiters):
+	case errors.Is(err, locking.ErrBusy), errors.Is(err, locking.ErrTooManyWaiters):
 		r := c.refusal(reasonLockBusy, &rule.Rule, nil)
 		if rule.Permits != 1 { // with permits_from, every plan gets the same code
 			r.Code = code.Code_RESOURCE_EXHAUSTED
 		}
-		if busy, ok := errors.AsType[*lock.BusyError](err); ok {
+		if busy, ok := errors.AsType[*locking.BusyError](err); ok {
 			r.RetryAfter = busy.RetryAfter
 		}
 		return c.refuse(r, waited)

@@ -4,16 +4,9 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/protoguard/protoguard/idempotency"
+	"github.com/protoguard/protoguard/internal/locking"
 	"github.com/protoguard/protoguard/internal/redislink"
-	"github.com/protoguard/protoguard/internal/shortcut"
-	"github.com/protoguard/protoguard/lock"
 	"github.com/protoguard/protoguard/ratelimit"
-)
-
-var (
-	completeThen    = shortcut.Complete.(func(*idempotency.Claim, []byte, *redislink.Sequel) error)
-	releaseTogether = shortcut.ReleaseTogether.(func([]*lock.Lease, func(*redislink.Sequel)))
 )
 
 // settleAndUnlock ends the reservations and the locks, and stores a result that
@@ -44,9 +37,9 @@ func (ch *charge) reserves() bool {
 
 // storeAndFree stores the result, and frees the locks if one script can. unlock frees the rest.
 func (c *call) storeAndFree() {
-	releaseTogether(c.locking.leases, func(unlock *redislink.Sequel) {
+	locking.ReleaseTogether(c.locking.leases, func(unlock *redislink.Sequel) {
 		if c.hasResult {
-			_ = completeThen(c.claim, c.result, unlock) // fails only in a transaction
+			_ = c.claim.Complete(c.result, unlock) // fails only in a transaction
 		}
 	})
 }

@@ -10,7 +10,7 @@ import (
 	"google.golang.org/genproto/googleapis/rpc/code"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/protoguard/protoguard/lock"
+	"github.com/protoguard/protoguard/internal/locking"
 )
 
 // A Stream is a [Conn] under a method's rules.
@@ -56,7 +56,7 @@ func (s *Stream) RecvMsg(m any) error {
 		return err
 	}
 	// Another call may hold the lock by now, so the handler must not act on the message.
-	if errors.Is(context.Cause(s.ctx), lock.ErrLost) {
+	if errors.Is(context.Cause(s.ctx), locking.ErrLost) {
 		if message := asMessage(m); message != nil {
 			proto.Reset(message)
 		}

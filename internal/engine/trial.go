@@ -32,15 +32,15 @@ type trials struct {
 }
 
 func newTrials(e *Engine) (*trials, error) {
-	store, err := ratelimit.NewRedisStore(e.Link, ratelimit.RedisOptions{AllowEviction: true})
+	store, err := ratelimit.NewRedisStore(e.redis.Link, ratelimit.RedisOptions{AllowEviction: true})
 	if err != nil {
 		return nil, err
 	}
 	e.closers = append(e.closers, store.Close)
 	return &trials{
 		engine:  e,
-		limiter: sync.OnceValue(func() *ratelimit.Limiter { return ratelimit.New(store, ratelimit.Options{Now: e.Now}) }),
-		memory:  ratelimit.NewMemoryStore(ratelimit.MemoryOptions{MaxKeys: e.config.MaxKeys, Now: e.Now}),
+		limiter: sync.OnceValue(func() *ratelimit.Limiter { return ratelimit.New(store, ratelimit.Options{Now: e.config.Now}) }),
+		memory:  ratelimit.NewMemoryStore(ratelimit.MemoryOptions{MaxKeys: e.config.MaxKeys, Now: e.config.Now}),
 		slots:   make(chan struct{}, maxJudging),
 		judging: &drain.Group{},
 		tallies: map[override.Run]override.Tally{},
@@ -165,7 +165,7 @@ func (t *trials) flush(ctx context.Context) error {
 	tallies := t.tallies
 	t.tallies = map[override.Run]override.Tally{}
 	t.mu.Unlock()
-	err := t.engine.Overrides.AddTallies(ctx, tallies)
+	err := t.engine.redis.Overrides.AddTallies(ctx, tallies)
 	if errors.Is(err, redislink.ErrNotSent) { // so that an outage shows as skipped calls afterwards
 		for run, tally := range tallies {
 			t.add(run, tally)

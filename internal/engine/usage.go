@@ -62,11 +62,11 @@ func (c *call) sendUsage(rule string, key []string, final ratelimit.FinalCharge)
 }
 
 // ReportAdjustment sends the usage event of a charge or a refund that Limiter.Adjust has
-// made to l, for the key with these values. It does nothing for a grant or a duplicate,
-// for a shadow rule, or outside a server.
-func (b *Backend) ReportAdjustment(ctx context.Context, method string, l *RateLimit, values []string, a ratelimit.Adjustment, done ratelimit.Adjusted) {
-	t := b.telemetry
-	if t == nil || len(t.config.UsageHooks) == 0 || a.Kind == ratelimit.Grant || done.Duplicate || done.Units == 0 || l.Shadow {
+// made to l, for the key with these values. It does nothing for a grant, a duplicate
+// or a shadow rule.
+func (s server) ReportAdjustment(ctx context.Context, method string, l *RateLimit, values []string, a ratelimit.Adjustment, done ratelimit.Adjusted) {
+	t := s.telemetry
+	if len(t.config.UsageHooks) == 0 || a.Kind == ratelimit.Grant || done.Duplicate || done.Units == 0 || l.Shadow {
 		return
 	}
 	key, err := l.KeyValuesFromText(values...)

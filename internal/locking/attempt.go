@@ -1,4 +1,4 @@
-package lock
+package locking
 
 import (
 	"context"
@@ -25,7 +25,7 @@ const (
 // until sent + term, however late the message is, and need not ask the store.
 type attempt struct {
 	locker   *Locker
-	series   *series
+	series   *Series
 	claim    Claim
 	deadline time.Time // for waiting
 

@@ -1,20 +1,13 @@
-package idempotency
+package claims
 
 import (
 	"context"
 
 	"github.com/protoguard/protoguard/internal/redislink"
-	"github.com/protoguard/protoguard/internal/shortcut"
 )
 
 // A guard has its locks taken by the script that claims the key, and freed by the
-// one that stores the result. Any store but a bare [RedisStore] leaves such a sequel out.
-func init() {
-	shortcut.Begin = func(ctx context.Context, r *Runner, req Request, then *redislink.Sequel) (*Claim, Result, error) {
-		return r.begin(ctx, req, then)
-	}
-	shortcut.Complete = (*Claim).complete
-}
+// one that stores the result. Any store but a [RedisStore] leaves such a sequel out.
 
 func (r *Runner) storeClaim(ctx context.Context, t Ticket, then *redislink.Sequel) (Record, bool, error) {
 	if s, ok := r.store.(*RedisStore); ok {
@@ -30,8 +23,8 @@ func (r *Runner) storeFinish(ctx context.Context, t Ticket, end Ending, then *re
 	return r.store.Finish(ctx, t, end)
 }
 
-// undo returns the sequel for the release of a claim that may have been made with
-// then. A retry that finds the key free must not find the rest still taken.
+// undo returns the sequel that frees whatever then may have taken. It travels with the release
+// of a failed claim, or a retry could find the key free and its locks still held.
 func undo(then *redislink.Sequel) *redislink.Sequel {
 	if then == nil || then.Undo == nil {
 		return nil

@@ -1,4 +1,4 @@
-package lock
+package locking
 
 import "context"
 
@@ -15,12 +15,7 @@ func leaseFrom(ctx context.Context) *Lease {
 	return held
 }
 
-// Token returns the fencing token of the innermost lock of that name that ctx
-// runs under. It reports false if there is none, or if that lock has several
-// keys, each with its own token: see [TokenFor].
-//
-// Each holder of a key has a higher token than all before it. Pass the token
-// with every write, and have the resource refuse one below the highest it has seen.
+// Token returns the fencing token of the innermost lock of that name, if that has one key.
 func Token(ctx context.Context, name string) (token int64, ok bool) {
 	for held := leaseFrom(ctx); held != nil; held = held.outer {
 		if held.name != name || len(held.fences) == 0 {

@@ -1,4 +1,4 @@
-package idempotency
+package claims
 
 import (
 	"bytes"
@@ -12,11 +12,15 @@ import (
 	"github.com/protoguard/protoguard/internal/redislink"
 )
 
+// The bounds of a Runner's backlog.
 const (
-	maxBacklog      = 10_000   // writes; half of them are kept for results
-	maxBacklogBytes = 64 << 20 // past it, a write keeps the fact without the result
-	maxRetryPause   = 250 * time.Millisecond
+	// MaxBacklog counts writes. Half of the places are kept for those with a result.
+	MaxBacklog = 10_000
+	// Past MaxBacklogBytes of results, a write records only that its call has finished.
+	MaxBacklogBytes = 64 << 20
 )
+
+const maxRetryPause = 250 * time.Millisecond
 
 // A backlog repeats the endings that the store failed to take.
 type backlog struct {
@@ -32,19 +36,19 @@ type backlog struct {
 type write struct {
 	ticket  Ticket
 	end     Ending
-	undoes  *redislink.Sequel // of the claim, if that failed
+	undoes  *redislink.Sequel // of a claim that failed, and may have taken locks
 	done    atomic.Bool
 	sending chan struct{} // holds a token during a try, so that one copy travels at a time
 }
 
 func (b *backlog) add(t Ticket, end Ending, undoes *redislink.Sequel) {
-	room := maxBacklog
-	if !end.State.finished() {
+	room := MaxBacklog
+	if !Finished(end.State) {
 		room /= 2
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if len(end.Result) > 0 && b.bytes+len(end.Result) > maxBacklogBytes {
+	if len(end.Result) > 0 && b.bytes+len(end.Result) > MaxBacklogBytes {
 		end.State, end.Result = ResultDropped, nil
 	}
 	end.Result = bytes.Clone(end.Result)
@@ -57,8 +61,8 @@ func (b *backlog) add(t Ticket, end Ending, undoes *redislink.Sequel) {
 	b.bytes += len(end.Result)
 }
 
-// task repeats w. A store that is well may refuse one result, so the claim is
-// renewed meanwhile, and at the end the bare fact that the call ran is stored.
+// task repeats w. A healthy store may refuse just this result, for its size, say. So the claim
+// is renewed between tries, and after the last one the record says that the result was dropped.
 func (b *backlog) task(w *write) retry.Task {
 	store, hasResult := b.runner.store, w.end.State == Completed
 	var failure error
@@ -101,7 +105,7 @@ func (b *backlog) try(ctx context.Context, w *write) error {
 	return err
 }
 
-// flush makes the writes that are owed to one key.
+// flush makes the writes of one key now.
 func (b *backlog) flush(ctx context.Context, id ID) error {
 	if b.retries.Len() == 0 {
 		return nil
@@ -125,7 +129,7 @@ func (b *backlog) remove(w *write, failure error, closed bool) {
 		delete(b.writes, id)
 	}
 	b.bytes -= len(w.end.Result)
-	if failure == nil || !w.end.State.finished() {
+	if failure == nil || !Finished(w.end.State) {
 		return
 	}
 	if closed {
@@ -135,7 +139,7 @@ func (b *backlog) remove(w *write, failure error, closed bool) {
 }
 
 func (b *backlog) logLoss(t Ticket, end Ending, reason string) {
-	if end.State.finished() {
+	if Finished(end.State) {
 		b.runner.opts.Logger.Error("protoguard: an idempotent call's result was not stored, so its outcome will be unknown",
 			"name", t.ID.Name, "reason", reason)
 	}

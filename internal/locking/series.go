@@ -1,4 +1,4 @@
-package lock
+package locking
 
 import (
 	"cmp"
@@ -8,22 +8,16 @@ import (
 	"time"
 
 	"github.com/protoguard/protoguard/internal/redislink"
-	"github.com/protoguard/protoguard/internal/shortcut"
 )
 
 // One script takes or frees at most this many keys, since Redis serves nobody else meanwhile.
 const maxKeysTogether = 128
 
-func init() {
-	shortcut.NewSeries = func(l *Locker) shortcut.Series[Request, *Lease] { return &series{locker: l} }
-	shortcut.ReleaseTogether = releaseTogether
-}
-
-// A series takes the keys of one or more requests, in the order that every
+// A Series takes the keys of one or more requests, in the order that every
 // process keeps. In Redis, the script that grants a key goes on to the next ones,
 // and stops at the first that is not free. So it holds what a call that asked for
 // each in turn would hold, and never waits for a key while it has a later one.
-type series struct {
+type Series struct {
 	locker   *Locker
 	requests []sortedRequest // those that have no lease yet
 	claims   []Claim         // their distinct keys that are still to be taken, without owners
@@ -41,7 +35,11 @@ type sortedRequest struct {
 	targets []target
 }
 
-func (s *series) Add(req Request) error {
+// NewSeries returns an empty Series.
+func (l *Locker) NewSeries() *Series { return &Series{locker: l} }
+
+// Add appends a request, unless it is invalid. No two may have the same name.
+func (s *Series) Add(req Request) error {
 	if err := req.Validate(); err != nil {
 		return err
 	}
@@ -58,7 +56,8 @@ func (s *series) Add(req Request) error {
 	return nil
 }
 
-func (s *series) Next(ctx context.Context) (*Lease, error) {
+// Next is [Locker.Acquire] for the next request.
+func (s *Series) Next(ctx context.Context) (*Lease, error) {
 	l, req := s.locker, s.requests[0]
 	s.requests = s.requests[1:]
 	if err := ctx.Err(); err != nil {
@@ -78,7 +77,7 @@ func (s *series) Next(ctx context.Context) (*Lease, error) {
 }
 
 // take takes the next key. After an error too, the attempt says what the store may have.
-func (s *series) take(ctx context.Context, deadline time.Time) (*attempt, error) {
+func (s *Series) take(ctx context.Context, deadline time.Time) (*attempt, error) {
 	a := &attempt{locker: s.locker, series: s, claim: s.claims[0], deadline: deadline}
 	s.claims = s.claims[1:]
 	// A grant that is half spent is given back with those behind it, and asked for again.
@@ -93,15 +92,16 @@ func (s *series) take(ctx context.Context, deadline time.Time) (*attempt, error)
 }
 
 // acquire is the store's Acquire for the key that take is at.
-func (s *series) acquire(ctx context.Context, c Claim) (Place, error) {
+func (s *Series) acquire(ctx context.Context, c Claim) (Place, error) {
 	if then := s.Sequel(); then != nil {
 		return s.locker.redis.acquire(ctx, c, then)
 	}
 	return s.locker.store.Acquire(ctx, c)
 }
 
-func (s *series) Sequel() *redislink.Sequel {
-	s.Close() // the key before them has lapsed, and may have to be waited for
+// Sequel returns nil, or a call that takes the next keys if they are free.
+func (s *Series) Sequel() *redislink.Sequel {
+	s.Close() // any keys taken ahead would be held while the call waits for an earlier one
 	store := s.locker.redis
 	if store == nil || len(s.claims) == 0 {
 		return nil
@@ -116,7 +116,7 @@ func (s *series) Sequel() *redislink.Sequel {
 }
 
 // collect reads what became of the sequel.
-func (s *series) collect() {
+func (s *Series) collect() {
 	if s.sequel == nil {
 		return
 	}
@@ -131,7 +131,8 @@ func (s *series) collect() {
 	s.sequel, s.ahead, s.tokens = nil, s.ahead[:len(tokens)], tokens
 }
 
-func (s *series) Close() {
+// Close frees the keys that were taken ahead, and that no lease has yet.
+func (s *Series) Close() {
 	if s.collect(); len(s.ahead) > 0 {
 		s.locker.release(s.ahead)
 		s.ahead, s.tokens = nil, nil

@@ -1,4 +1,4 @@
-package idempotency
+package claims
 
 import (
 	"cmp"
@@ -29,16 +29,11 @@ func claimOf(ctx context.Context) *Claim {
 	return cmp.Or(c, &noClaim)
 }
 
-// Key returns the idempotency key of the call that ctx belongs to, to pass to
-// other services, or "" if there is none. It is unique only within the
-// request's Name and Scope.
+// Key returns the key of ctx's claim, or "".
 func Key(ctx context.Context) string { return claimOf(ctx).key }
 
-// Attempt returns 1 in a key's first run, more when an abandoned key is run
-// again, and 0 outside an idempotent call.
+// Attempt returns the number of the run that ctx's claim is for, or 0.
 func Attempt(ctx context.Context) int { return claimOf(ctx).attempt }
 
-// Tx returns the transaction in which the call's result will be stored, or nil
-// if the call has no key or its store is not a [TxStore]. Write through it, and
-// leave the commit or rollback to the Runner.
+// Tx returns the transaction of ctx's claim, or nil.
 func Tx(ctx context.Context) *sql.Tx { return claimOf(ctx).tx }

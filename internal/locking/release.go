@@ -1,4 +1,4 @@
-package lock
+package locking
 
 import (
 	"context"
@@ -20,10 +20,10 @@ const (
 	maxRetryPause = 250 * time.Millisecond
 )
 
-// releaseTogether removes the claims of all the leases in one script, or else
+// ReleaseTogether removes the claims of all the leases in one script, or else
 // leaves them to each lease's Release. It calls carry once, which may send that
-// script as the sequel of its own.
-func releaseTogether(leases []*Lease, carry func(*redislink.Sequel)) {
+// script as the sequel of its own. Each lease still needs its Release.
+func ReleaseTogether(leases []*Lease, carry func(*redislink.Sequel)) {
 	l, claims := claimsInRedis(leases)
 	if len(claims) == 0 || len(claims) > maxKeysTogether {
 		carry(nil)

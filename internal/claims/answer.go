@@ -1,4 +1,4 @@
-package idempotency
+package claims
 
 import (
 	"cmp"
@@ -51,21 +51,11 @@ func (a *answer) mismatch(t Ticket) error {
 	case t.FingerprintVersion == 0:
 		return ErrKeyReused
 	case a.FingerprintVersion == 0, a.FingerprintVersion == t.FingerprintVersion:
-		return &mismatchError{ErrKeyReused, a.Record}
+		return &MismatchError{Err: ErrKeyReused, Record: a.Record}
 	default:
-		return &mismatchError{ErrOutcomeUnknown, a.Record}
+		return &MismatchError{Err: ErrOutcomeUnknown, Record: a.Record}
 	}
 }
-
-// A mismatchError shows the record to package interceptor, which can find its
-// version in the result where the store has not kept it.
-type mismatchError struct {
-	error
-	record Record
-}
-
-func (e *mismatchError) Unwrap() error  { return e.error }
-func (e *mismatchError) Record() Record { return e.record }
 
 // recheckAfter shortens d to just past the end of the record's lease.
 func (a *answer) recheckAfter(d time.Duration) time.Duration {

@@ -1,14 +1,11 @@
-package idempotency
+package claims
 
 import (
 	"context"
 	"fmt"
 )
 
-// Close refuses new calls, ends the waits of duplicates, and waits up to
-// [Options.CloseTimeout] for running calls and for results that are not yet
-// stored. It then cancels what is left and says so in its error. It does not
-// close the store.
+// Close refuses new calls, waits for running ones and for the backlog, and then cancels what is left.
 func (r *Runner) Close() (err error) {
 	r.closeOnce.Do(func() {
 		grace, cancel := context.WithTimeout(context.Background(), r.opts.CloseTimeout)

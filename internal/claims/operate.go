@@ -1,4 +1,4 @@
-package idempotency
+package claims
 
 import (
 	"context"
@@ -13,14 +13,12 @@ func (r *Runner) Inspect(ctx context.Context, req Request) (Record, error) {
 	}
 	record, err := r.store.Get(ctx, id)
 	if err != nil {
-		return Record{}, unavailable(err)
+		return Record{}, Unavailable(err)
 	}
 	return record, nil
 }
 
-// Resolve stores result for an abandoned call that proves to have had its effect.
-// Retries of the original request then get it, for req.TTL; req.Fingerprint is
-// not needed. For a record in any other state the error matches [ErrNotAbandoned].
+// Resolve stores a result for an abandoned call.
 func (r *Runner) Resolve(ctx context.Context, req Request, result []byte) error {
 	t, err := req.ticket()
 	if err != nil {
@@ -39,7 +37,7 @@ func (r *Runner) Resolve(ctx context.Context, req Request, result []byte) error 
 	t.Fingerprint, t.FingerprintVersion = record.Fingerprint, record.FingerprintVersion
 	applied, err := r.store.Finish(ctx, t, Ending{State: Completed, Attempt: record.Attempt, Result: result})
 	if err != nil {
-		return unavailable(err)
+		return Unavailable(err)
 	}
 	if !applied {
 		return fmt.Errorf("%w: another call has just taken it", ErrNotAbandoned)
@@ -47,8 +45,7 @@ func (r *Runner) Resolve(ctx context.Context, req Request, result []byte) error 
 	return nil
 }
 
-// Delete frees the key, so that the next call with it runs. While a call is
-// running it changes nothing, and the error matches [ErrInProgress].
+// Delete frees the key, unless a call is running.
 func (r *Runner) Delete(ctx context.Context, req Request) error {
 	id, err := req.id()
 	if err != nil {
@@ -56,7 +53,7 @@ func (r *Runner) Delete(ctx context.Context, req Request) error {
 	}
 	free, err := r.store.Delete(ctx, id)
 	if err != nil {
-		return unavailable(err)
+		return Unavailable(err)
 	}
 	if !free {
 		return &InProgressError{RetryAfter: retryHint}

@@ -1,4 +1,4 @@
-package lock
+package locking
 
 import (
 	"slices"
@@ -17,8 +17,8 @@ import (
 const (
 	pollingWaiters = 4
 	parkedMark     = "~"
-	// A replica of an earlier version does not know the mark, and lets a dead
-	// process's parked claims hold up the queue for this long.
+	// A parked waiter renews its place only this rarely. It bounds how long a dead
+	// process's claims stay in Redis if it had no polling one left to lapse.
 	parkedLease = 30 * time.Second
 )
 

@@ -1,4 +1,4 @@
-package idempotency
+package claims
 
 import (
 	"bytes"
@@ -36,7 +36,7 @@ func (r *Runner) wait(ctx context.Context, t Ticket, maxWait time.Duration) answ
 	key := queueKeyOf(t)
 	q := r.join(key)
 	if q == nil {
-		return answer{err: &InProgressError{RetryAfter: retryHint, crowded: true}}
+		return answer{err: &InProgressError{RetryAfter: retryHint, Crowded: true}}
 	}
 	defer r.leave(key, q)
 	expired := time.NewTimer(maxWait)

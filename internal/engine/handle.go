@@ -1,0 +1,84 @@
+package engine
+
+import (
+	"context"
+	"errors"
+
+	"github.com/protoguard/protoguard/internal/engine/top"
+	"github.com/protoguard/protoguard/ratelimit"
+	"github.com/protoguard/protoguard/rules"
+)
+
+// A Handle is the underlying type of admin.Admin. By a conversion, a Guard can
+// make one without either package exporting a constructor that users cannot call.
+type Handle struct {
+	backend *Backend
+	host    Host
+}
+
+// Backend returns the rules and the mechanisms.
+func (h *Handle) Backend() *Backend { return h.backend }
+
+// Host returns the process around them.
+func (h *Handle) Host() Host { return h.host }
+
+// A Host is the process that an operator works in: a server, or a tool such as the command.
+type Host interface {
+	// Redis reports false if the process has none.
+	Redis() (*Redis, bool)
+	// Top returns where the busiest keys are counted. It reports false in a tool without Redis.
+	Top() (top.Store, bool)
+	// Flush makes what a server has counted for top and for trials visible to operators.
+	Flush(ctx context.Context)
+	// PollOverrides has a server read the overrides now.
+	PollOverrides(ctx context.Context)
+	// ReportAdjustment tells a server's usage hooks of an operator's charge or refund.
+	ReportAdjustment(ctx context.Context, method string, l *RateLimit, values []string, a ratelimit.Adjustment, done ratelimit.Adjusted)
+	// Close closes a tool's stores. A server's stay open until its Engine closes.
+	Close() error
+}
+
+// Handle returns a Handle on the server's own stores.
+func (e *Engine) Handle() *Handle { return &Handle{backend: e.Backend, host: server{e}} }
+
+type server struct{ *Engine }
+
+func (s server) Redis() (*Redis, bool)             { return s.redis, s.redis != nil }
+func (s server) Top() (top.Store, bool)            { return s.Engine.Top, true }
+func (s server) PollOverrides(ctx context.Context) { s.Watcher.Poll(ctx) }
+func (server) Close() error                        { return nil }
+
+// OpenTool returns a Handle for a process that serves no calls. It reaches c.Redis, if that is set, and c.Stores.
+func OpenTool(c *Config, set *rules.Set) (*Handle, error) {
+	if c.Redis == nil {
+		b := newBackend(c, set, RedisStore)
+		return &Handle{backend: b, host: tool{b}}, nil
+	}
+	r, err := openRedis(c)
+	if err != nil {
+		return nil, err
+	}
+	b := newBackend(c, set, RedisStore)
+	return &Handle{backend: b, host: toolOnRedis{tool{b}, r}}, nil
+}
+
+// A tool counts nothing, enforces no overrides and has no usage hooks.
+type tool struct{ backend *Backend }
+
+func (tool) Redis() (*Redis, bool)         { return nil, false }
+func (tool) Top() (top.Store, bool)        { return nil, false }
+func (tool) Flush(context.Context)         {}
+func (tool) PollOverrides(context.Context) {}
+func (t tool) Close() error                { return t.backend.close() }
+
+func (tool) ReportAdjustment(context.Context, string, *RateLimit, []string, ratelimit.Adjustment, ratelimit.Adjusted) {
+}
+
+type toolOnRedis struct {
+	tool
+	redis *Redis
+}
+
+func (t toolOnRedis) Redis() (*Redis, bool)  { return t.redis, true }
+func (t toolOnRedis) Top() (top.Store, bool) { return t.redis.top, true }
+func (t toolOnRedis) Close() error           { return errors.Join(t.tool.Close(), t.redis.close()) }
