@@ -8,8 +8,8 @@ import (
 
 	"github.com/protoguard/protoguard/internal/engine/keyscheme"
 	"github.com/protoguard/protoguard/internal/engine/override"
+	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/ratelimit"
-	"github.com/protoguard/protoguard/rules"
 )
 
 // An Adjustment is a grant, a charge or a refund for one key. It applies to the
@@ -115,7 +115,7 @@ func (a *Admin) findOneCounter(ctx context.Context, t Target) (*counter, error) 
 }
 
 // compareKeys is [engine.Redis.CompareKeys]. Without Redis there is no record to compare with.
-func (a *Admin) compareKeys(ctx context.Context, method string, l *rules.RateLimit) error {
+func (a *Admin) compareKeys(ctx context.Context, method string, l *policy.RateLimit) error {
 	if r, inRedis := a.host().Redis(); inRedis {
 		return r.CompareKeys(ctx, method, l)
 	}

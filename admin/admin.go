@@ -23,6 +23,7 @@ import (
 	"github.com/protoguard/protoguard/idempotency"
 	"github.com/protoguard/protoguard/internal/claims"
 	"github.com/protoguard/protoguard/internal/engine"
+	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/redislink"
 	"github.com/protoguard/protoguard/rules"
 )
@@ -62,7 +63,7 @@ type Options struct {
 // The client stays yours to close, after the Admin.
 func New(client redis.UniversalClient, opts Options) (*Admin, error) {
 	files := cmp.Or(opts.Files, protoregistry.GlobalFiles)
-	set, err := rules.Compile(files, rules.Config{Services: opts.Services, PolicyFiles: opts.PolicyFiles, IPv6Prefix: opts.IPv6Prefix, Offline: true})
+	set, err := policy.Compile(files, policy.Config{Services: opts.Services, PolicyFiles: opts.PolicyFiles, IPv6Prefix: opts.IPv6Prefix, Offline: true})
 	if err != nil {
 		return nil, fail(ErrInvalid, "%w", err)
 	}
@@ -108,7 +109,7 @@ func isOwnStore(name string) bool {
 }
 
 // storeOf returns the rule's own among stores.
-func storeOf[T any](stores map[string]T, rule *rules.Rule) (T, error) {
+func storeOf[T any](stores map[string]T, rule *policy.Rule) (T, error) {
 	store, ok := stores[rule.Store]
 	switch {
 	case ok:

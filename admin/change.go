@@ -9,7 +9,7 @@ import (
 
 	"github.com/protoguard/protoguard/internal/engine/override"
 	"github.com/protoguard/protoguard/internal/ground/duration"
-	"github.com/protoguard/protoguard/rules"
+	"github.com/protoguard/protoguard/internal/policy"
 )
 
 const (
@@ -49,7 +49,7 @@ type Count struct {
 	Period string `json:"period,omitempty"`
 }
 
-func (a *Admin) findOverrideTarget(t Target) (target override.Target, matches []match[*rules.RateLimit], err error) {
+func (a *Admin) findOverrideTarget(t Target) (target override.Target, matches []match[*policy.RateLimit], err error) {
 	if matches, err = a.findRateLimits(t); err != nil {
 		return target, nil, err
 	}
@@ -74,7 +74,7 @@ func (a *Admin) findOverrideTarget(t Target) (target override.Target, matches []
 }
 
 // validate returns the change as it is stored, if it suits every match.
-func (c Change) validate(target override.Target, matches []match[*rules.RateLimit]) (override.Override, error) {
+func (c Change) validate(target override.Target, matches []match[*policy.RateLimit]) (override.Override, error) {
 	target.Trial = c.Trial
 	o := override.Override{Target: target, Shadow: c.Shadow, Off: c.Off, Note: strings.TrimSpace(c.Note)}
 	switch changes := c.Shadow || len(c.Counts) > 0; {
@@ -125,7 +125,7 @@ type period struct {
 
 func (p period) String() string { return duration.FormatPeriod(p.per, p.name) }
 
-func periodsOf(r *rules.RateLimit) (periods []period) {
+func periodsOf(r *policy.RateLimit) (periods []period) {
 	for _, l := range r.Limits {
 		periods = append(periods, period{l.Per, l.Period})
 	}
@@ -134,7 +134,7 @@ func periodsOf(r *rules.RateLimit) (periods []period) {
 
 // periods returns those of the limits which c is for. A bare zero takes them all,
 // so that it blocks a caller whatever limits each method has.
-func (c Count) periods(matches []match[*rules.RateLimit]) ([]period, error) {
+func (c Count) periods(matches []match[*policy.RateLimit]) ([]period, error) {
 	if c != (Count{}) {
 		p, err := c.period(matches)
 		return []period{p}, err
@@ -148,7 +148,7 @@ func (c Count) periods(matches []match[*rules.RateLimit]) ([]period, error) {
 }
 
 // period returns that of the limit which c is for, on every match.
-func (c Count) period(matches []match[*rules.RateLimit]) (period, error) {
+func (c Count) period(matches []match[*policy.RateLimit]) (period, error) {
 	p, first := period{c.Per, c.Period}, periodsOf(matches[0].rule)
 	bare := p == period{}
 	switch {

@@ -3,9 +3,9 @@ package admin
 import (
 	"context"
 
+	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/policy/describe"
 	"github.com/protoguard/protoguard/lock"
-	"github.com/protoguard/protoguard/rules"
 )
 
 // A Lock is one key of a lock, at one moment.
@@ -21,7 +21,7 @@ type Lock struct {
 // Lock returns who holds a lock and who waits for it, and changes nothing. With
 // for_each, the key's last value is one element of the list.
 func (a *Admin) Lock(ctx context.Context, t Target) (Lock, error) {
-	matches, err := find(a, t, describe.Lock, func(p *rules.Plan) []*rules.Lock { return p.Locks }, func(l *rules.Lock) string { return l.Name })
+	matches, err := find(a, t, describe.Lock, func(p *policy.Plan) []*policy.Lock { return p.Locks }, func(l *policy.Lock) string { return l.Name })
 	if err != nil {
 		return Lock{}, err
 	}

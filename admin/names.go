@@ -7,8 +7,8 @@ import (
 
 	"github.com/agnivade/levenshtein"
 
+	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/policy/describe"
-	"github.com/protoguard/protoguard/rules"
 )
 
 const (
@@ -33,18 +33,18 @@ type Target struct {
 
 // A match is a rule, as one method has it.
 type match[R any] struct {
-	plan *rules.Plan
+	plan *policy.Plan
 	rule R
 	key  string // set by withKeys
 }
 
-func (a *Admin) findRateLimits(t Target) ([]match[*rules.RateLimit], error) {
-	return find(a, t, describe.RateLimit, func(p *rules.Plan) []*rules.RateLimit { return p.RateLimits },
-		func(r *rules.RateLimit) string { return r.Name })
+func (a *Admin) findRateLimits(t Target) ([]match[*policy.RateLimit], error) {
+	return find(a, t, describe.RateLimit, func(p *policy.Plan) []*policy.RateLimit { return p.RateLimits },
+		func(r *policy.RateLimit) string { return r.Name })
 }
 
 // find returns at least one match. All have the same name.
-func find[R any](a *Admin, t Target, kind string, rulesOf func(*rules.Plan) []R, nameOf func(R) string) ([]match[R], error) {
+func find[R any](a *Admin, t Target, kind string, rulesOf func(*policy.Plan) []R, nameOf func(R) string) ([]match[R], error) {
 	plans, err := a.findPlans(t.Method)
 	if err != nil {
 		return nil, err
@@ -77,16 +77,16 @@ func find[R any](a *Admin, t Target, kind string, rulesOf func(*rules.Plan) []R,
 }
 
 // findPlans returns every plan, or the one of a method that is named.
-func (a *Admin) findPlans(method string) ([]*rules.Plan, error) {
+func (a *Admin) findPlans(method string) ([]*policy.Plan, error) {
 	if strings.TrimSpace(method) == "" {
 		return a.backend().Rules.Plans(), nil
 	}
 	plan, err := a.findPlan(method)
-	return []*rules.Plan{plan}, err
+	return []*policy.Plan{plan}, err
 }
 
 // findPlan prefers methods with rules, and gives any other an empty plan.
-func (a *Admin) findPlan(typed string) (*rules.Plan, error) {
+func (a *Admin) findPlan(typed string) (*policy.Plan, error) {
 	set := a.backend().Rules
 	var guarded, all []string
 	for _, plan := range set.Plans() {
@@ -110,7 +110,7 @@ func (a *Admin) findPlan(typed string) (*rules.Plan, error) {
 	case len(found) == 0:
 		return nil, fail(ErrInvalid, "there is no method %.100q%s", typed, hintAmong(dotted(typed), guarded, methodSpellings))
 	case set.Plan(found[0]) == nil:
-		return &rules.Plan{FullMethod: found[0]}, nil
+		return &policy.Plan{FullMethod: found[0]}, nil
 	}
 	return set.Plan(found[0]), nil
 }
@@ -178,7 +178,7 @@ func hintAmong(typed string, names []string, spellings func(string) []string) st
 }
 
 // withKeys gives each match the target's key.
-func withKeys(matches []match[*rules.RateLimit], t Target) error {
+func withKeys(matches []match[*policy.RateLimit], t Target) error {
 	if t.RawKey != "" {
 		return withRawKey(matches, t)
 	}
@@ -188,7 +188,7 @@ func withKeys(matches []match[*rules.RateLimit], t Target) error {
 		if m.key, err = m.rule.KeyFromText(t.Key...); err == nil {
 			continue
 		}
-		if slices.ContainsFunc(matches, func(o match[*rules.RateLimit]) bool { return !slices.Equal(o.rule.KeySource, m.rule.KeySource) }) {
+		if slices.ContainsFunc(matches, func(o match[*policy.RateLimit]) bool { return !slices.Equal(o.rule.KeySource, m.rule.KeySource) }) {
 			return fail(ErrInvalid, "the key of %q on %s: %w; other methods have another key, so name a method", m.rule.Name, m.plan.FullMethod, err)
 		}
 		return fail(ErrInvalid, "the key of %q: %w", m.rule.Name, err)

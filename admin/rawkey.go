@@ -5,7 +5,7 @@ import (
 	"strings"
 
 	"github.com/protoguard/protoguard/internal/ground/keyhash"
-	"github.com/protoguard/protoguard/rules"
+	"github.com/protoguard/protoguard/internal/policy"
 )
 
 // A raw key ends in a checksum, since one that was cut short would name nobody, and seem to work.
@@ -21,7 +21,7 @@ func rawKey(rule, key string) string {
 	return base64.RawURLEncoding.EncodeToString(append([]byte(key), sum[:checksumSize]...))
 }
 
-func withRawKey(matches []match[*rules.RateLimit], t Target) error {
+func withRawKey(matches []match[*policy.RateLimit], t Target) error {
 	if len(t.Key) > 0 {
 		return fail(ErrInvalid, "give either the values of a key or a raw key")
 	}

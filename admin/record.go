@@ -17,7 +17,7 @@ import (
 	"github.com/protoguard/protoguard/internal/claims"
 	"github.com/protoguard/protoguard/internal/engine"
 	"github.com/protoguard/protoguard/internal/engine/answer"
-	"github.com/protoguard/protoguard/rules"
+	"github.com/protoguard/protoguard/internal/policy"
 )
 
 // A RecordKey names an idempotency record by plain values, as a [Target] does.
@@ -92,7 +92,7 @@ func (a *Admin) DeleteRecord(ctx context.Context, key RecordKey) error {
 
 type foundRecord struct {
 	idempotency.Record
-	plan    *rules.Plan
+	plan    *policy.Plan
 	runner  *claims.Runner
 	request claims.Request
 }

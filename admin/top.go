@@ -8,11 +8,11 @@ import (
 	"time"
 	"unicode/utf8"
 
-	"github.com/protoguard/protoguard/internal/engine"
 	"github.com/protoguard/protoguard/internal/engine/top"
+	"github.com/protoguard/protoguard/internal/engine/watch"
 	"github.com/protoguard/protoguard/internal/expr/canonical"
 	"github.com/protoguard/protoguard/internal/ground/duration"
-	"github.com/protoguard/protoguard/rules"
+	"github.com/protoguard/protoguard/internal/policy"
 )
 
 const defaultTopMinutes, defaultTopKeys = 5, 10
@@ -80,7 +80,7 @@ func (a *Admin) Top(ctx context.Context, rule string, opts TopOptions) (Top, err
 	name := matches[0].rule.Name
 	store, reachable := a.host().Top()
 	switch {
-	case !slices.ContainsFunc(matches, func(m match[*rules.RateLimit]) bool { return m.rule.TrackTop }):
+	case !slices.ContainsFunc(matches, func(m match[*policy.RateLimit]) bool { return m.rule.TrackTop }):
 		return Top{}, fail(ErrInvalid, "%q stores its keys only as hashes: give it track_top: true, and deploy", name)
 	case opts.Last < 0 || opts.Last > top.MaxMinutes*time.Minute:
 		return Top{}, fail(ErrInvalid, "top looks back up to %dm, not %s", top.MaxMinutes, duration.Format(opts.Last))
@@ -98,7 +98,7 @@ func (a *Admin) Top(ctx context.Context, rule string, opts TopOptions) (Top, err
 	lists := []top.List{{Rule: name, Name: top.Charged}, {Rule: name, Name: top.Refused}}
 	for _, o := range inForce.Overrides {
 		if o.Trial && o.Rule == name && (!oneMethod || o.Method == "" || o.Method == matches[0].plan.FullMethod) {
-			lists, result.Trials = append(lists, engine.TrialList(o)), append(result.Trials, TrialRanking{Trial: inForce.export(o)})
+			lists, result.Trials = append(lists, watch.TrialList(o)), append(result.Trials, TrialRanking{Trial: inForce.export(o)})
 		}
 	}
 	rankings := []*Ranking{&result.Charged, &result.Refused}
@@ -116,10 +116,10 @@ func (a *Admin) Top(ctx context.Context, rule string, opts TopOptions) (Top, err
 	return result, nil
 }
 
-func rank(s *top.Summary, matches []match[*rules.RateLimit], onlyMatches bool, most int) Ranking {
+func rank(s *top.Summary, matches []match[*policy.RateLimit], onlyMatches bool, most int) Ranking {
 	r := Ranking{Total: s.Total, Error: s.Error, Keys: []TopKey{}}
 	for _, item := range s.Ranked() {
-		i := slices.IndexFunc(matches, func(m match[*rules.RateLimit]) bool {
+		i := slices.IndexFunc(matches, func(m match[*policy.RateLimit]) bool {
 			return m.rule.Shared && item.Method == "" || !m.rule.Shared && item.Method == m.plan.FullMethod
 		})
 		if i < 0 && onlyMatches {
@@ -137,7 +137,7 @@ func rank(s *top.Summary, matches []match[*rules.RateLimit], onlyMatches bool, m
 }
 
 // valuesOf returns nil unless the values lead back to this very key.
-func valuesOf(rule *rules.RateLimit, key string) []string {
+func valuesOf(rule *policy.RateLimit, key string) []string {
 	values, ok := canonical.Scalars([]byte(key))
 	if !ok || !utf8.ValidString(strings.Join(values, " ")) {
 		return nil

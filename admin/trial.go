@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/protoguard/protoguard/internal/engine/override"
-	"github.com/protoguard/protoguard/rules"
+	"github.com/protoguard/protoguard/internal/policy"
 )
 
 // A Tally counts the calls that a trial has met since it was set, on all replicas.
@@ -72,7 +72,7 @@ func (s overrides) problemOfTrial(trial *override.Override) (problem string) {
 		return ""
 	}
 	for _, plan := range s.admin.backend().Rules.Plans() {
-		has := slices.ContainsFunc(plan.RateLimits, func(r *rules.RateLimit) bool { return r.Name == trial.Rule })
+		has := slices.ContainsFunc(plan.RateLimits, func(r *policy.RateLimit) bool { return r.Name == trial.Rule })
 		if !has || trial.Method != "" && trial.Method != plan.FullMethod {
 			continue
 		}

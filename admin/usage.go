@@ -5,8 +5,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/engine"
 	"github.com/protoguard/protoguard/internal/engine/override"
+	"github.com/protoguard/protoguard/internal/engine/rate"
 	"github.com/protoguard/protoguard/internal/ground/duration"
 	"github.com/protoguard/protoguard/ratelimit"
 )
@@ -99,7 +99,7 @@ func (a *Admin) Reset(ctx context.Context, t Target) ([]Usage, error) {
 // A counter is the state of one key, and the override under which it is judged.
 type counter struct {
 	limiter  *ratelimit.Limiter
-	limit    *engine.RateLimit
+	limit    *rate.Limit
 	key      string
 	override *override.Override
 	usage    Usage     // all but the figures
@@ -129,7 +129,7 @@ func (a *Admin) findCounters(ctx context.Context, t Target) ([]*counter, error) 
 			return m.rule.Shared && c.limit.Shared && c.key == m.key && c.override == o && c.limit.Ban == m.rule.Ban
 		})
 		if i < 0 {
-			c := &counter{limiter: a.backend().Limiter, limit: engine.NewRateLimit(m.plan, m.rule, store), key: m.key, override: o}
+			c := &counter{limiter: a.backend().Limiter, limit: rate.Bind(m.plan, m.rule, store), key: m.key, override: o}
 			c.now = a.storeTime(inForce)
 			c.usage = Usage{Rule: m.rule.Name, Enforced: !c.limit.Under(o).Shadow && (o == nil || !o.Off), Limits: []LimitUsage{}}
 			if o != nil {

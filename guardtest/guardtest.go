@@ -57,7 +57,7 @@ func NewAt(t testing.TB, start time.Time, opts ...interceptor.Option) *Guard {
 			t.Errorf("closing the guard: %v", err)
 		}
 	})
-	if _, inRedis := (*engine.Handle)(guard.Admin()).Host().Redis(); inRedis {
+	if _, inRedis := engine.Of(guard).Handle().Host().Redis(); inRedis {
 		t.Fatal("guardtest: leave out WithRedis, since Advance cannot move Redis's clock")
 	}
 	return g
@@ -94,7 +94,7 @@ func (g *Guard) Serve(register func(*grpc.Server), opts ...grpc.ServerOption) *g
 	g.t.Cleanup(server.Stop)
 
 	conn, err := grpc.NewClient(listener.Addr().String(),
-		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(), grpc.WithPerRPCCredentials(proxy(engine.Of(g.Guard).ClientIPHeader())))
+		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(), grpc.WithPerRPCCredentials(proxy(engine.Of(g.Guard).Callers().ClientIPHeader())))
 	if err != nil {
 		g.t.Fatal(err)
 	}

@@ -9,8 +9,8 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/protoguard/protoguard/internal/engine"
+	"github.com/protoguard/protoguard/internal/ground/ipaddr"
 	"github.com/protoguard/protoguard/internal/transport/adapt"
-	"github.com/protoguard/protoguard/internal/transport/clientip"
 	"github.com/protoguard/protoguard/internal/transport/httpapi"
 )
 
@@ -30,7 +30,7 @@ type Caller struct {
 
 // ContextWithCaller returns a context that carries c.
 func ContextWithCaller(ctx context.Context, c Caller) context.Context {
-	given := &givenCaller{outer: callerOf(ctx), addr: clientip.Canonical(c.Addr), key: c.IdempotencyKey}
+	given := &givenCaller{outer: callerOf(ctx), addr: ipaddr.Canonical(c.Addr), key: c.IdempotencyKey}
 	header := http.Header{}
 	for name, values := range c.Header {
 		for _, value := range values {

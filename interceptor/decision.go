@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/protoguard/protoguard/internal/engine"
+	"github.com/protoguard/protoguard/internal/engine/rate"
 )
 
 // A Result is what one rule made of a call.
@@ -68,7 +69,7 @@ type Quota struct {
 // of the latest message. Shadow rules are left out. Inside a nested [Guard.Do], the
 // limits of the calls around it are included.
 func Quotas(ctx context.Context) (quotas []Quota) {
-	for _, q := range engine.Quotas(ctx, make([]engine.Quota, 0, 8)) {
+	for _, q := range engine.Quotas(ctx, make([]rate.Quota, 0, 8)) {
 		quotas = append(quotas, Quota(q))
 	}
 	return quotas

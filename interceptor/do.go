@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/protoguard/protoguard/internal/engine"
+	"github.com/protoguard/protoguard/internal/engine/rate"
 	"github.com/protoguard/protoguard/internal/transport/adapt"
 )
 
@@ -29,7 +30,7 @@ import (
 // An unknown or streaming method, a service that [WithServices] leaves out, and a
 // request that is nil or of another type are plain errors, and handler does not run.
 func (g *Guard) Do(ctx context.Context, fullMethod string, request proto.Message, handler func(context.Context) (proto.Message, error)) (proto.Message, error) {
-	target, err := g.engine.FindUnary(fullMethod)
+	target, err := g.engine().FindUnary(fullMethod)
 	if err == nil {
 		err = target.CheckRequest(request)
 	}
@@ -66,7 +67,7 @@ func (g *Guard) Do(ctx context.Context, fullMethod string, request proto.Message
 	return asResponse(target.Rules.Unary(ctx, t, request, func(ctx context.Context, record bool) engine.Reply {
 		r := runUnary(ctx, request, run, record)
 		if record {
-			adapt.RecordOrigin(g.engine, &r)
+			adapt.RecordOrigin(g.engine(), &r)
 		}
 		return r
 	}))
@@ -83,8 +84,8 @@ type local struct {
 	adapt.AnyErrors
 }
 
-func (local) Rejected(_ context.Context, r engine.Reply)           { adapt.RestoreOrigin(r) }
-func (local) Report(context.Context, engine.Reply, []engine.Quota) {}
+func (local) Rejected(_ context.Context, r engine.Reply)         { adapt.RestoreOrigin(r) }
+func (local) Report(context.Context, engine.Reply, []rate.Quota) {}
 
 // noStream lets a gRPC handler set metadata under Do. Its value is the method.
 type noStream string

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/peer"
 
 	"github.com/protoguard/protoguard/internal/engine"
+	"github.com/protoguard/protoguard/internal/engine/rate"
 	"github.com/protoguard/protoguard/internal/transport/adapt"
 	"github.com/protoguard/protoguard/internal/transport/clientip"
 )
@@ -27,7 +28,7 @@ func (g *Guard) UnaryServerInterceptor() grpc.UnaryServerInterceptor {
 		if err := g.installed.stream.check(info.FullMethod); err != nil {
 			return nil, err
 		}
-		m := g.engine.Method(info.FullMethod)
+		m := g.engine().Method(info.FullMethod)
 		if m == nil {
 			return handler(ctx, req)
 		}
@@ -55,7 +56,7 @@ func (g *Guard) StreamServerInterceptor() grpc.StreamServerInterceptor {
 		if err := g.installed.unary.check(info.FullMethod); err != nil && srv != nil { // an UnknownServiceHandler gets unary methods here
 			return err
 		}
-		m := g.engine.Method(info.FullMethod)
+		m := g.engine().Method(info.FullMethod)
 		if m == nil {
 			return handler(srv, inner)
 		}
@@ -99,7 +100,7 @@ func (transport) Rejected(ctx context.Context, r engine.Reply) {
 	}
 }
 
-func (transport) Report(ctx context.Context, r engine.Reply, quotas []engine.Quota) {
+func (transport) Report(ctx context.Context, r engine.Reply, quotas []rate.Quota) {
 	_ = grpc.SetTrailer(ctx, reportToGateway(ctx, trailer(ctx, r, quotas), r, quotas))
 }
 
@@ -115,7 +116,7 @@ func (s *stream) Context() context.Context { return s.guarded.Context() }
 func (s *stream) RecvMsg(m any) error      { return s.guarded.RecvMsg(m) }
 func (s *stream) SendMsg(m any) error      { return s.guarded.SendMsg(m) }
 
-func (s *stream) Report(ctx context.Context, r engine.Reply, quotas []engine.Quota) {
+func (s *stream) Report(ctx context.Context, r engine.Reply, quotas []rate.Quota) {
 	s.SetTrailer(trailer(ctx, r, quotas))
 	if r.Refusal != nil {
 		s.reportInHeader(ctx, r, quotas)
@@ -123,7 +124,7 @@ func (s *stream) Report(ctx context.Context, r engine.Reply, quotas []engine.Quo
 }
 
 // reportInHeader serves a gateway, which never reads a stream's trailers.
-func (s *stream) reportInHeader(ctx context.Context, r engine.Reply, quotas []engine.Quota) {
+func (s *stream) reportInHeader(ctx context.Context, r engine.Reply, quotas []rate.Quota) {
 	if md := reportToGateway(ctx, metadata.MD{}, r, quotas); len(md) > 0 {
 		_ = s.SetHeader(md) // too late once a message has gone out
 	}

@@ -15,18 +15,20 @@ import (
 
 	"github.com/protoguard/protoguard/admin"
 	"github.com/protoguard/protoguard/internal/engine"
-	"github.com/protoguard/protoguard/rules"
+	"github.com/protoguard/protoguard/internal/policy"
 )
 
 // A Guard enforces the rules of a server. It is safe for concurrent use.
 type Guard struct {
 	engineRef
-	engine    *engine.Engine
 	close     func() error
 	installed *installation
 }
 
+// engineRef gives the embedded field a name that is not exported.
 type engineRef = engine.Ref
+
+func (g *Guard) engine() *engine.Engine { return engine.Of(g.engineRef) }
 
 // New compiles the rules of every service whose generated code is linked into
 // the program. It waits for Redis only briefly, and succeeds while that is down.
@@ -37,7 +39,7 @@ type engineRef = engine.Ref
 // finds the latter as [rules.Mistakes].
 func New(opts ...Option) (*Guard, error) {
 	c := newConfig(opts)
-	set, err := rules.Compile(c.engine.Files, rules.Config{
+	set, err := policy.Compile(c.engine.Files, policy.Config{
 		Services:          c.engine.Services,
 		PolicyFiles:       c.policyFiles,
 		Vars:              slices.Sorted(maps.Keys(c.engine.Vars)),
@@ -56,12 +58,12 @@ func New(opts ...Option) (*Guard, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Guard{engineRef: engine.NewRef(e), engine: e, close: sync.OnceValue(e.Close), installed: newInstallation(set, c.engine.Logger)}, nil
+	return &Guard{engineRef: engine.NewRef(e), close: sync.OnceValue(e.Close), installed: newInstallation(set, c.engine.Logger)}, nil
 }
 
 // Admin returns the operators' API on the Guard's own stores, those in memory
 // and your own included. It works until the Guard is closed.
-func (g *Guard) Admin() *admin.Admin { return (*admin.Admin)(g.engine.Handle()) }
+func (g *Guard) Admin() *admin.Admin { return (*admin.Admin)(g.engine().Handle()) }
 
 // Close refuses new and waiting calls with STORE_UNAVAILABLE, and waits for running
 // ones to store their results, settle and unlock. After [WithCloseTimeout] it cancels the

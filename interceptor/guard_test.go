@@ -17,6 +17,7 @@ import (
 
 	"github.com/protoguard/protoguard/interceptor"
 	"github.com/protoguard/protoguard/internal/engine"
+	"github.com/protoguard/protoguard/internal/engine/rate"
 	"github.com/protoguard/protoguard/internal/testing/expect"
 	"github.com/protoguard/protoguard/internal/testing/redistest"
 	"github.com/protoguard/protoguard/lock"
@@ -80,7 +81,9 @@ func TestWithServices(t *testing.T) {
 
 // A proxy serves every method, known or invented, as a stream.
 func TestUnknownServiceHandler(t *testing.T) {
-	guard, err := interceptor.New(interceptor.WithFiles(compile(t, rpc(unary, byID)+rpc(otherUnary, limit("a", `key: "request.id"`+onceAMinute)))))
+	guard, err := interceptor.New(
+		interceptor.WithFiles(compile(t, rpc(unary, byID)+rpc(otherUnary, limit("a", `key: "request.id"`+onceAMinute)))),
+		interceptor.WithUser(func(context.Context) string { return "a" }))
 	expect.NoError(t, err)
 	defer guard.Close()
 	r := rig{service: `rpc Unused(Request) returns (Response);`, server: []grpc.ServerOption{
@@ -154,7 +157,7 @@ func TestAnAdapterReachesTheGuardsOwnEngine(t *testing.T) {
 	r.call(&request{}).ok()
 	e := engine.Of(r.guard)
 	plan := e.Method("/test.v1.S/Call").Plan
-	result, err := e.Limiter.Inspect(t.Context(), engine.NewRateLimit(plan, plan.RateLimits[0], nil).Bound, "")
+	result, err := e.Limiter.Inspect(t.Context(), rate.Bind(plan, plan.RateLimits[0], nil).Bound, "")
 	expect.NoError(t, err)
 	expect.Equal(t, "used", result.Limits[0].Used, 1)
 }

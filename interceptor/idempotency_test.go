@@ -125,12 +125,12 @@ func TestIdempotencyOptions(t *testing.T) {
 	expect.Equal(t, "message", missing.message(), "Mind the key.")
 	r.call(&request{N: -1}).says("run 1")
 	r.call(&request{}, "user", "root").says("run 2")
-	r.call(&request{Id: "1"}).says("run 3")
-	r.call(&request{Id: "1", List: []string{"ignored"}}, "user", "b").says("run 3")
+	r.call(&request{Id: "1", Phone: "a"}).says("run 3")
+	r.call(&request{Id: "1", Phone: "a", List: []string{"ignored"}}, "user", "b").says("run 3")
 	r.call(&request{Id: "1", Phone: "b"}).says("run 4")
-	r.call(&request{Id: "1", N: 1}).refused(codes.InvalidArgument, interceptor.ReasonIdempotencyKeyReused, "idempotency")
+	r.call(&request{Id: "1", Phone: "a", N: 1}).refused(codes.InvalidArgument, interceptor.ReasonIdempotencyKeyReused, "idempotency")
 	r.advance(time.Hour + time.Second)
-	r.call(&request{Id: "1"}).says("run 5")
+	r.call(&request{Id: "1", Phone: "a"}).says("run 5")
 }
 
 func TestStoreIf(t *testing.T) {

@@ -12,7 +12,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/protoguard/protoguard/rules"
+	"github.com/protoguard/protoguard/internal/policy"
 )
 
 // installGrace is how long after one interceptor a program may take to ask for the other.
@@ -35,7 +35,7 @@ type slot struct {
 	needed map[string]string
 }
 
-func newInstallation(set *rules.Set, logger *slog.Logger) *installation {
+func newInstallation(set *policy.Set, logger *slog.Logger) *installation {
 	in := &installation{logger: logger}
 	in.unary.remedy, in.unary.needed = "add grpc.ChainUnaryInterceptor(guard.UnaryServerInterceptor()) to the server", map[string]string{}
 	in.stream.remedy, in.stream.needed = "add grpc.ChainStreamInterceptor(guard.StreamServerInterceptor()) to the server", map[string]string{}

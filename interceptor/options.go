@@ -13,6 +13,7 @@ import (
 	"google.golang.org/protobuf/reflect/protoregistry"
 
 	"github.com/protoguard/protoguard/internal/engine"
+	"github.com/protoguard/protoguard/internal/engine/telemetry"
 	"github.com/protoguard/protoguard/internal/transport/adapt"
 	"github.com/protoguard/protoguard/rules"
 )
@@ -22,6 +23,7 @@ type Option func(*config)
 
 type config struct {
 	engine       engine.Config // not embedded, or Option would expose its fields
+	callers      adapt.Callers
 	policyFiles  []rules.PolicyFile
 	ipv6Prefix   int
 	proxiesNamed bool // even if there are none
@@ -34,13 +36,13 @@ func newConfig(opts []Option) *config {
 		Vars:         map[string]func(context.Context, proto.Message) (string, error){},
 		OnReject:     map[string]engine.RejectHandler{},
 		Stores:       engine.NewStores(),
-		Credentials:  adapt.Credentials,
 		RefusalError: newRefusal,
 		RefusalIn:    refusalIn,
 		CloseTimeout: 5 * time.Second,
 		Logger:       slog.Default(),
 		Meters:       otel.GetMeterProvider(),
 	}}
+	c.engine.Callers = &c.callers
 	for _, opt := range opts {
 		opt(c)
 	}
@@ -139,7 +141,7 @@ func WithMeterProvider(provider metric.MeterProvider) Option {
 func WithDecisionHook(hook func(ctx context.Context, d Decision)) Option {
 	return func(c *config) {
 		c.require(hook != nil, "WithDecisionHook: the function is nil")
-		c.engine.Hooks = append(c.engine.Hooks, func(ctx context.Context, d engine.Decision) {
+		c.engine.Hooks = append(c.engine.Hooks, func(ctx context.Context, d telemetry.Decision) {
 			hook(ctx, Decision{
 				Method: d.Method, Rule: d.Rule, Result: Result(d.Result), Reason: Reason(d.Reason),
 				Shadow: d.Shadow, Degraded: d.Degraded, Waited: d.Waited, Err: d.Err,

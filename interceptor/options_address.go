@@ -20,7 +20,7 @@ func WithTrustedProxies(prefixes ...netip.Prefix) Option {
 	return func(c *config) {
 		proxies, err := clientip.NewProxies(prefixes)
 		c.require(err == nil, "WithTrustedProxies: %w", err)
-		c.engine.Proxies = append(c.engine.Proxies, proxies...)
+		c.callers.Proxies = append(c.callers.Proxies, proxies...)
 		c.proxiesNamed = true
 	}
 }
@@ -33,9 +33,9 @@ func WithClientIPHeader(name string) Option {
 	return func(c *config) {
 		header := strings.ToLower(strings.TrimSpace(name))
 		if c.require(httpguts.ValidHeaderFieldName(header), `WithClientIPHeader: %q is not a header's name, such as "X-Real-IP"`, name) {
-			c.require(c.engine.ClientIPHeader == "" || c.engine.ClientIPHeader == header,
-				"WithClientIPHeader: both %q and %q are given: keep the one that your proxy writes", c.engine.ClientIPHeader, header)
-			c.engine.ClientIPHeader = header
+			c.require(c.callers.IPHeader == "" || c.callers.IPHeader == header,
+				"WithClientIPHeader: both %q and %q are given: keep the one that your proxy writes", c.callers.IPHeader, header)
+			c.callers.IPHeader = header
 		}
 	}
 }
@@ -52,6 +52,6 @@ func WithIPv6Prefix(bits int) Option {
 
 // checkAddressOptions looks at what shows only once all options are known.
 func (c *config) checkAddressOptions() {
-	c.require(c.engine.ClientIPHeader == "" || len(c.engine.Proxies) > 0,
-		"WithClientIPHeader: no peer is trusted to send %s: name the networks of the proxies that set it in WithTrustedProxies", c.engine.ClientIPHeader)
+	c.require(c.callers.IPHeader == "" || len(c.callers.Proxies) > 0,
+		"WithClientIPHeader: no peer is trusted to send %s: name the networks of the proxies that set it in WithTrustedProxies", c.callers.IPHeader)
 }

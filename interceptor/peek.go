@@ -18,7 +18,7 @@ import (
 // [*Refusal], and a handler may return it. on_store_error and on_reject do not apply.
 // An unknown method or a request of another type is a plain error.
 func (g *Guard) Peek(ctx context.Context, fullMethod string, request proto.Message) (quotas []Quota, _ error) {
-	found, err := g.engine.Peek(ctx, local{Caller: callerOf(ctx)}, fullMethod, request)
+	found, err := g.engine().Peek(ctx, local{Caller: callerOf(ctx)}, fullMethod, request)
 	for _, q := range found {
 		quotas = append(quotas, Quota(q))
 	}

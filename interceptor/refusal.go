@@ -13,6 +13,8 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/protoguard/protoguard/internal/engine"
+	"github.com/protoguard/protoguard/internal/engine/rate"
+	"github.com/protoguard/protoguard/internal/transport/adapt"
 )
 
 // Domain is the domain of the google.rpc.ErrorInfo that every refusal carries.
@@ -84,7 +86,7 @@ func refusalIn(err error) *engine.Refusal {
 	}
 	found := &engine.Refusal{Reason: string(r.Reason), Method: r.Method, Rule: r.Rule, RetryAfter: r.RetryAfter, Err: r}
 	for _, v := range r.Violations {
-		found.Violations = append(found.Violations, engine.Violation{Quota: engine.Quota(v.Quota), Message: v.Message})
+		found.Violations = append(found.Violations, engine.Violation{Quota: rate.Quota(v.Quota), Message: v.Message})
 	}
 	return found
 }
@@ -112,7 +114,7 @@ func (r *Refusal) GRPCStatus() *status.Status {
 	}
 	details := []protoadapt.MessageV1{info}
 	if r.RetryAfter > 0 {
-		delay := time.Duration(engine.UnitsUp(r.RetryAfter, time.Millisecond)) * time.Millisecond
+		delay := time.Duration(adapt.UnitsUp(r.RetryAfter, time.Millisecond)) * time.Millisecond
 		details = append(details, &errdetails.RetryInfo{RetryDelay: durationpb.New(delay)})
 	}
 	if len(r.Violations) > 0 {
@@ -121,7 +123,7 @@ func (r *Refusal) GRPCStatus() *status.Status {
 			failure.Violations = append(failure.Violations, &errdetails.QuotaFailure_Violation{
 				Subject:     v.Rule,
 				Description: v.Message,
-				QuotaId:     engine.Quota(v.Quota).ID(),
+				QuotaId:     rate.Quota(v.Quota).ID(),
 				QuotaValue:  v.Count,
 			})
 		}

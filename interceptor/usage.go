@@ -4,7 +4,7 @@ import (
 	"context"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/engine"
+	"github.com/protoguard/protoguard/internal/engine/telemetry"
 )
 
 // A UsageEvent is a charge to a rate limit that has become final.
@@ -36,6 +36,6 @@ type UsageEvent struct {
 func WithUsageHook(hook func(ctx context.Context, e UsageEvent)) Option {
 	return func(c *config) {
 		c.require(hook != nil, "WithUsageHook: the function is nil")
-		c.engine.UsageHooks = append(c.engine.UsageHooks, func(ctx context.Context, e engine.UsageEvent) { hook(ctx, UsageEvent(e)) })
+		c.engine.UsageHooks = append(c.engine.UsageHooks, func(ctx context.Context, e telemetry.UsageEvent) { hook(ctx, UsageEvent(e)) })
 	}
 }

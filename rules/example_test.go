@@ -2,16 +2,18 @@ package rules_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/bufbuild/protocompile"
 	"google.golang.org/protobuf/reflect/protoregistry"
 
+	"github.com/protoguard/protoguard/admin"
 	"github.com/protoguard/protoguard/rules"
 )
 
-// A server passes protoregistry.GlobalFiles. A tool can compile source text.
-func ExampleCompile() {
+// A tool can check rules without a server, and without generated code.
+func ExampleMistakes() {
 	const source = `syntax = "proto3";
 import "protoguard/v1/policy.proto";
 message Request { string phone = 1; }
@@ -35,8 +37,11 @@ service Codes {
 		panic(err)
 	}
 
-	_, err = rules.Compile(&files, rules.Config{Offline: true})
-	fmt.Println(err)
+	_, err = admin.New(nil, admin.Options{Files: &files})
+	mistakes, _ := errors.AsType[rules.Mistakes](err)
+	for _, mistake := range mistakes {
+		fmt.Println(mistake)
+	}
 	// Output:
 	// codes.proto: Codes.Send: rule "per-phone": key[0]: Request has no field "phon"; did you mean "phone"?
 	//  | request.phon

@@ -12,6 +12,7 @@ import (
 
 	"github.com/protoguard/protoguard/interceptor"
 	"github.com/protoguard/protoguard/internal/engine"
+	"github.com/protoguard/protoguard/internal/engine/rate"
 	"github.com/protoguard/protoguard/internal/ground/effect"
 	"github.com/protoguard/protoguard/internal/transport/adapt"
 	"github.com/protoguard/protoguard/internal/transport/httpapi"
@@ -25,7 +26,7 @@ func Error(w http.ResponseWriter, err error) {
 	if refusal, _ := errors.AsType[*interceptor.Refusal](err); refusal != nil {
 		r := &engine.Refusal{Reason: string(refusal.Reason), RetryAfter: refusal.RetryAfter}
 		for _, v := range refusal.Violations {
-			r.Violations = append(r.Violations, engine.Violation{Quota: engine.Quota(v.Quota)})
+			r.Violations = append(r.Violations, engine.Violation{Quota: rate.Quota(v.Quota)})
 		}
 		maps.Copy(w.Header(), adapt.Headers(engine.Reply{Refusal: r}, nil))
 	}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/protoguard/protoguard/internal/engine"
 	"github.com/protoguard/protoguard/internal/engine/answer"
+	"github.com/protoguard/protoguard/internal/engine/rate"
 	"github.com/protoguard/protoguard/internal/transport/adapt"
 	"github.com/protoguard/protoguard/internal/transport/httpapi"
 )
@@ -176,6 +177,6 @@ func (t *transport) CanReplay(r engine.Reply) bool {
 
 func (t *transport) Rejected(_ context.Context, r engine.Reply) { t.replay = r }
 
-func (t *transport) Report(_ context.Context, r engine.Reply, quotas []engine.Quota) {
+func (t *transport) Report(_ context.Context, r engine.Reply, quotas []rate.Quota) {
 	t.report = adapt.Headers(r, quotas)
 }

@@ -17,6 +17,7 @@ import (
 	"google.golang.org/protobuf/types/descriptorpb"
 	"google.golang.org/protobuf/types/pluginpb"
 
+	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/policy/policyfile"
 	"github.com/protoguard/protoguard/internal/policy/sourceinfo"
 	"github.com/protoguard/protoguard/rules"
@@ -139,7 +140,7 @@ func parseOptions(parameter string) (o options, err error) {
 
 // compileRules leaves out the entries for packages that are not being generated, since
 // buf runs a plugin once for each directory, and a server links APIs of others.
-func compileRules(files *protoregistry.Files, generated []string, policies []rules.PolicyFile) (*rules.Set, error) {
+func compileRules(files *protoregistry.Files, generated []string, policies []rules.PolicyFile) (*policy.Set, error) {
 	packages := map[protoreflect.FullName]bool{}
 	for _, path := range generated {
 		if file, err := files.FindFileByPath(path); err == nil {
@@ -157,7 +158,7 @@ func compileRules(files *protoregistry.Files, generated []string, policies []rul
 		}
 	}
 	// Imports are checked too, as they are by the server that links them.
-	set, err := rules.Compile(files, rules.Config{Offline: true, PolicyFiles: policies})
+	set, err := policy.Compile(files, policy.Config{Offline: true, PolicyFiles: policies})
 	if len(unchecked) > 0 {
 		fmt.Fprintf(os.Stderr, "protoc-gen-protoguard: warning: this run sees too little of the API to check %d of the names in policy files. The first: %v\n", len(unchecked), unchecked[0])
 	}

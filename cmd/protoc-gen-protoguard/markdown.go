@@ -7,12 +7,12 @@ import (
 
 	"google.golang.org/protobuf/reflect/protoreflect"
 
+	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/policy/describe"
-	"github.com/protoguard/protoguard/rules"
 )
 
 // page describes the rules of the file's methods. It is "" if there is no method.
-func page(file protoreflect.FileDescriptor, set *rules.Set) string {
+func page(file protoreflect.FileDescriptor, set *policy.Set) string {
 	var b strings.Builder
 	for i := range file.Services().Len() {
 		service := file.Services().Get(i)
@@ -29,7 +29,7 @@ func page(file protoreflect.FileDescriptor, set *rules.Set) string {
 }
 
 // writePlan lists the rules in the order in which a call meets them.
-func writePlan(b *strings.Builder, plan *rules.Plan) {
+func writePlan(b *strings.Builder, plan *policy.Plan) {
 	if plan == nil {
 		b.WriteString("\nNo rules.\n")
 		return
@@ -41,9 +41,9 @@ func writePlan(b *strings.Builder, plan *rules.Plan) {
 
 func writeRule(b *strings.Builder, rule describe.Rule) {
 	facts := rule.Facts
-	if rule.Level == rules.LevelEntry {
+	if rule.Level == policy.LevelEntry {
 		facts = append(facts, fmt.Sprintf("From entry %s at %s", code(rule.DeclaredIn), code(fmt.Sprintf("%s:%d", rule.File, rule.Line))))
-	} else if rule.Level != rules.LevelMethod {
+	} else if rule.Level != policy.LevelMethod {
 		facts = append(facts, fmt.Sprintf("Inherited from %s %s", rule.Level, code(rule.DeclaredIn)))
 	}
 	title := strings.ToUpper(rule.Kind[:1]) + rule.Kind[1:]

@@ -5,7 +5,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/protoguard/protoguard/rules"
+	"github.com/protoguard/protoguard/internal/policy"
 )
 
 // keepArrival saves what will be read after the handler, which may change its request
@@ -21,7 +21,7 @@ func (c *call) keepArrival(sharesRequest bool) {
 		}
 		for _, l := range ch.limits {
 			// A refused Spend reaches on_reject after the handler.
-			needsRequest = c.keep(&l.lateInputs) || l.Metered && l.OnReject != "" || needsRequest
+			needsRequest = c.keep(&l.ReadLate) || l.Metered && l.OnReject != "" || needsRequest
 		}
 	}
 	if c.claim != nil {
@@ -34,7 +34,7 @@ func (c *call) keepArrival(sharesRequest bool) {
 }
 
 // keep saves the inputs other than the request, and reports whether that is needed too.
-func (c *call) keep(in *rules.Inputs) (needsRequest bool) {
+func (c *call) keep(in *policy.Inputs) (needsRequest bool) {
 	if in.ClientIP {
 		c.ClientIP()
 	}

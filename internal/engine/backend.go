@@ -14,17 +14,17 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/override"
 	"github.com/protoguard/protoguard/internal/engine/top"
 	"github.com/protoguard/protoguard/internal/locking"
+	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/redislink"
 	"github.com/protoguard/protoguard/lock"
 	"github.com/protoguard/protoguard/ratelimit"
-	"github.com/protoguard/protoguard/rules"
 )
 
 // The names of the built-in stores. A rule that names none has the default
 // store, whose name is "".
 const (
-	MemoryStore = "memory"
-	RedisStore  = "redis"
+	MemoryStore = policy.MemoryStore
+	RedisStore  = policy.RedisStore
 )
 
 // Stores holds stores by the names that rules know them by.
@@ -43,7 +43,7 @@ func NewStores() Stores {
 // The maps hold every store that can be reached, by name.
 type Backend struct {
 	Files *protoregistry.Files
-	Rules *rules.Set
+	Rules *policy.Set
 	Now   func() time.Time // the memory stores' clock
 
 	Limiter         *ratelimit.Limiter
@@ -53,7 +53,7 @@ type Backend struct {
 }
 
 // newBackend puts the mechanisms on c.Stores. Rules that name no store use the one called standard.
-func newBackend(c *Config, set *rules.Set, standard string) *Backend {
+func newBackend(c *Config, set *policy.Set, standard string) *Backend {
 	b := &Backend{
 		Files: c.Files, Rules: set, Now: time.Now,
 		RateLimitStores: c.Stores.RateLimit, Runners: map[string]*claims.Runner{}, Lockers: map[string]*locking.Locker{},
@@ -118,7 +118,7 @@ func openRedis(c *Config) (*Redis, error) {
 func (r *Redis) close() error { return errors.Join(r.limits.Close(), r.Link.Close()) }
 
 // openStores gives a server its Backend: in Redis if it has one, and else in memory.
-func (e *Engine) openStores(set *rules.Set) (err error) {
+func (e *Engine) openStores(set *policy.Set) (err error) {
 	c := e.config
 	c.Stores.RateLimit[MemoryStore] = ratelimit.NewMemoryStore(ratelimit.MemoryOptions{MaxKeys: c.MaxKeys, Now: c.Now})
 	c.Stores.Idempotency[MemoryStore] = idempotency.NewMemoryStore(idempotency.MemoryOptions{MaxKeys: c.MaxKeys, MaxBytes: c.MaxResultBytes, Now: c.Now})

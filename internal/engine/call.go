@@ -8,6 +8,9 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/protoguard/protoguard/internal/claims"
+	"github.com/protoguard/protoguard/internal/engine/answer"
+	"github.com/protoguard/protoguard/internal/engine/rate"
+	"github.com/protoguard/protoguard/internal/engine/telemetry"
 )
 
 // A call is one unary call or stream on its way through its method's rules. To
@@ -25,9 +28,9 @@ type call struct {
 	afterRead *charge // the second part of step 1, for an Upload
 	reserved  *charge // nil where step 1 took all the limits
 	claim     *claims.Claim
-	pending   *pendingKey // nil unless the method claims its key last
-	anonymous *anonymous  // nil unless the scope of the key names nobody
-	metering  *metering   // nil unless the method has metered rules
+	pending   *pendingKey       // nil unless the method claims its key last
+	anonymous *answer.Anonymous // nil unless the scope of the key names nobody
+	metering  *metering         // nil unless the method has metered rules
 	locking   callLocks
 	// handlerCtx is the call's context, wrapped by its claim and its locks.
 	handlerCtx context.Context
@@ -65,7 +68,7 @@ func (m *Method) Unary(ctx context.Context, t Transport, request any, handler fu
 }
 
 // run takes the call through its six steps.
-func (c *call) run(admission []*RateLimit, handler func(context.Context) Reply) (r Reply) {
+func (c *call) run(admission []*rate.Limit, handler func(context.Context) Reply) (r Reply) {
 	if calls := &c.method.engine.calls; c.method.holds && calls.Enter() { // after Close, admit refuses
 		defer calls.Leave()
 	}
@@ -180,3 +183,15 @@ func (c *call) Value(key any) any {
 func (c *call) Request() proto.Message   { return c.request }
 func (c *call) Response() proto.Message  { return c.response }
 func (c *call) Status() (uint32, string) { return uint32(c.code), c.message }
+
+// decided reports one rule's verdict on the call.
+func (c *call) decided(d telemetry.Decision) {
+	if t := c.method.engine.telemetry; !c.peeking && t.Wanted(c.Context) {
+		d.Method = c.method.FullMethod
+		t.Decided(c.Context, d)
+	}
+}
+
+func (c *call) incident(what telemetry.Incident, rule string, cause error) {
+	c.method.engine.telemetry.Incident(c.Context, what, c.method.FullMethod, rule, cause)
+}

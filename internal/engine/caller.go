@@ -1,14 +1,63 @@
 package engine
 
 import (
-	"cmp"
+	"context"
 	"net/netip"
 	"sync"
 
+	"google.golang.org/genproto/googleapis/rpc/code"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/protoguard/protoguard/internal/transport/clientip"
+	"github.com/protoguard/protoguard/internal/claims"
+	"github.com/protoguard/protoguard/internal/engine/answer"
 )
+
+// A Caller is whoever made a call. Each ctx is the caller's, so one value can
+// serve all calls where the context carries them.
+type Caller interface {
+	// Addr returns the address of the connection's peer, and the client's if
+	// middleware has resolved it. Either may be zero, and peer may be clientip.Local.
+	Addr(ctx context.Context) (peer, resolved netip.Addr)
+	// Header returns the values of a request header. The name is in lower case.
+	Header(ctx context.Context, name string) []string
+	// PeerHeader is Header for what proxies report. It never mixes in the headers
+	// of a request that came from another peer than that of Addr.
+	PeerHeader(ctx context.Context, name string) []string
+	// WithHeaders returns the context for the functions behind user and vars. They
+	// serve every transport, so they must find the headers in the same place on each.
+	WithHeaders(ctx context.Context) context.Context
+}
+
+type callerKey struct{}
+
+// WithCaller leaves c in a handler's context, for the rules that the handler peeks at or runs.
+func WithCaller(ctx context.Context, c Caller) context.Context {
+	return context.WithValue(ctx, callerKey{}, c)
+}
+
+// CallerOf returns the innermost Caller in ctx, or nil.
+func CallerOf(ctx context.Context) Caller {
+	c, _ := ctx.Value(callerKey{}).(Caller)
+	return c
+}
+
+// Callers reads a [Caller] past the proxies and gateways that stand before the server.
+// That takes knowledge of HTTP and gRPC, which the engine does not have.
+type Callers interface {
+	// ClientIP returns the address that rules see. It may be zero.
+	ClientIP(ctx context.Context, c Caller) netip.Addr
+	// ClientIPHeader returns the header in which proxies report that address, in lower case.
+	ClientIPHeader() string
+	// Header returns the values of a request header, even if a gateway has renamed it.
+	Header(ctx context.Context, c Caller, name string) []string
+	// CheckHeaders fails if a gateway has dropped one of these headers. The caller sees the error's text.
+	CheckHeaders(ctx context.Context, c Caller, names []string) error
+	// Credentials returns what the caller has presented to say who it is.
+	Credentials(ctx context.Context, c Caller) answer.Credentials
+}
+
+// Callers returns those of the Engine's [Config].
+func (e *Engine) Callers() Callers { return e.config.Callers }
 
 // A caller caches what expressions have read about who is calling.
 type caller struct {
@@ -33,7 +82,7 @@ func (c *call) Header(name string) string {
 			return kept.value
 		}
 	}
-	if values := c.headers(name); len(values) > 0 {
+	if values := c.method.engine.config.Callers.Header(c.Context, c.transport, name); len(values) > 0 {
 		return values[0]
 	}
 	return ""
@@ -43,34 +92,9 @@ func (c *call) ClientIP() netip.Addr {
 	c.caller.mu.Lock()
 	defer c.caller.mu.Unlock()
 	if !c.caller.hasIP {
-		c.caller.ip, c.caller.hasIP = c.findClientIP(), true
+		c.caller.ip, c.caller.hasIP = c.method.engine.config.Callers.ClientIP(c.Context, c.transport), true
 	}
 	return c.caller.ip
-}
-
-// findClientIP prefers its own reading of the header to middleware's. realip
-// sees only the header's first line: the one that a caller can write.
-func (c *call) findClientIP() netip.Addr {
-	peer, resolved := c.transport.Addr(c.Context)
-	if peer != clientip.Local {
-		peer = clientip.Canonical(peer)
-	}
-	e := c.method.engine
-	addr, found := e.config.Proxies.Find(peer, e.ClientIPHeader(), func(name string) []string {
-		return c.transport.PeerHeader(c.Context, name)
-	})
-	if !found {
-		addr = cmp.Or(clientip.Canonical(resolved), peer)
-	}
-	if addr == clientip.Local { // not loopback, or an allowlist would take in all behind a proxy
-		return netip.Addr{}
-	}
-	return addr
-}
-
-// ClientIPHeader returns the header in which proxies report a caller's address, in lower case.
-func (e *Engine) ClientIPHeader() string {
-	return cmp.Or(e.config.ClientIPHeader, clientip.ForwardedFor)
 }
 
 func (c *call) User() string {
@@ -98,4 +122,21 @@ func (c *call) varFor(name string, request proto.Message) (string, error) {
 	value, err := c.method.engine.config.Vars[name](c.transport.WithHeaders(c.Context), request)
 	c.caller.vars = append(c.caller.vars, variable{name, value, err})
 	return value, err
+}
+
+// checkHeaders ends the call if a gateway has dropped a header that its rules read.
+// The rules would take all such callers for one, or find no idempotency key.
+func (c *call) checkHeaders() error {
+	if len(c.method.Headers) == 0 {
+		return nil
+	}
+	if err := c.method.engine.config.Callers.CheckHeaders(c.Context, c.transport, c.method.Headers); err != nil {
+		return c.newError(code.Code_FAILED_PRECONDITION, err.Error())
+	}
+	return nil
+}
+
+// newAnonymous reads the caller's credentials. Call it before the handler, which may remove them.
+func (c *call) newAnonymous(req claims.Request) *answer.Anonymous {
+	return answer.NewAnonymous(req.Name, req.Key, c.method.engine.config.Callers.Credentials(c.Context, c.transport))
 }

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"sync"
 	"time"
 
@@ -18,11 +19,14 @@ import (
 	"google.golang.org/protobuf/reflect/protoregistry"
 
 	"github.com/protoguard/protoguard/internal/engine/override"
+	"github.com/protoguard/protoguard/internal/engine/safeguard"
+	"github.com/protoguard/protoguard/internal/engine/telemetry"
 	"github.com/protoguard/protoguard/internal/engine/top"
+	"github.com/protoguard/protoguard/internal/engine/watch"
 	"github.com/protoguard/protoguard/internal/ground/drain"
+	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/redislink"
-	"github.com/protoguard/protoguard/internal/transport/clientip"
-	"github.com/protoguard/protoguard/rules"
+	"github.com/protoguard/protoguard/ratelimit"
 )
 
 // Config is what the options of package interceptor set, and they document it.
@@ -32,11 +36,7 @@ type Config struct {
 	User     func(context.Context) string
 	Vars     map[string]func(context.Context, proto.Message) (string, error)
 	OnReject map[string]RejectHandler
-	Proxies  clientip.Proxies
-	// ClientIPHeader is in lower case. Empty means x-forwarded-for.
-	ClientIPHeader string
-	// Credentials reads a caller's, which takes knowledge of the transports.
-	Credentials func(context.Context, Caller) Credentials
+	Callers  Callers
 	// RefusalError makes the error of a refusal. It is the same on every
 	// transport, since the user's code reads it too.
 	RefusalError func(*Refusal) error
@@ -56,8 +56,8 @@ type Config struct {
 	ReportQuotas bool
 	Logger       *slog.Logger
 	Meters       metric.MeterProvider
-	Hooks        []func(context.Context, Decision)
-	UsageHooks   []func(context.Context, UsageEvent)
+	Hooks        []func(context.Context, telemetry.Decision)
+	UsageHooks   []func(context.Context, telemetry.UsageEvent)
 }
 
 // An Engine enforces a set of rules. It is safe for concurrent use.
@@ -65,36 +65,35 @@ type Engine struct {
 	*Backend
 	config  *Config
 	methods map[string]*Method // fixed, since callers may invent method names
-	trials  *trials            // nil where there can be no overrides
 	calls   drain.Group        // those that hold something
 	metered sync.Map           // its keys are the running calls that have metered rules
 
 	redis     *Redis            // nil without Redis
 	Watcher   *override.Watcher // nil where there can be no overrides
 	Top       top.Store
-	flusher   *flusher // nil where nothing is counted for operators
-	telemetry *telemetry
+	tracker   *watch.Tracker // nil where nothing is counted for operators
+	telemetry *telemetry.Reporter
 	closers   []func() error // in order of opening
 }
 
 // New opens the stores. It waits for Redis only briefly, to check its partitions, whether
 // it evicts, and how the rules made their keys before.
-func New(c *Config, set *rules.Set) (_ *Engine, err error) {
+func New(c *Config, set *policy.Set) (_ *Engine, err error) {
 	e := &Engine{config: c, methods: map[string]*Method{}}
-	telemetry, err := newTelemetry(c)
+	reporter, err := telemetry.New(telemetry.Config{Logger: c.Logger, Meters: c.Meters, Hooks: c.Hooks, UsageHooks: c.UsageHooks})
 	if err != nil {
 		return nil, fmt.Errorf("creating metrics: %w", err)
 	}
 	if err := e.openStores(set); err != nil {
 		return nil, fmt.Errorf("WithRedis: %w", err)
 	}
-	e.telemetry = telemetry
-	e.Limiter.ObservePrefetch(telemetry.prefetched)
+	e.telemetry = reporter
+	e.Limiter.ObservePrefetch(reporter.Prefetched)
 	if e.redis != nil {
 		if err := e.redis.Link.Join(); err != nil {
 			return nil, errors.Join(fmt.Errorf("WithPartitions: %w", err), e.closeStores())
 		}
-		gauge, err := e.telemetry.observe(e.redis.Link)
+		gauge, err := e.telemetry.Observe(e.redis.Link)
 		if err != nil {
 			return nil, errors.Join(fmt.Errorf("WithRedis: creating metrics: %w", err), e.closeStores())
 		}
@@ -142,3 +141,70 @@ func (e *Engine) Close() (err error) {
 	}
 	return errors.Join(err, <-runners, e.Limiter.Close(), e.closeStores())
 }
+
+// openSafeguards gives each rule its safeguard, and fails if Redis shows at once that one must not be served.
+func (e *Engine) openSafeguards() error {
+	if e.redis == nil {
+		return nil
+	}
+	all := safeguard.NewSet(e.redis.Link, e.config.AllowEviction)
+	for _, plan := range e.Rules.Plans() {
+		m := e.methods[plan.FullMethod]
+		if m.Idempotency != nil {
+			m.safeguard = all.AddIdempotency(m.FullMethod, m.Idempotency)
+		}
+		for _, l := range m.Locks {
+			all.AddLock(m.FullMethod, l)
+		}
+		for _, l := range slices.Concat(m.admission, m.outcome, m.eachMessage) {
+			l.Safeguard = all.AddRateLimit(m.FullMethod, l.RateLimit)
+		}
+	}
+	inUse, err := all.Start(e.redis.schemes)
+	if inUse {
+		e.closers = append(e.closers, e.redis.schemes.Close)
+	}
+	return err
+}
+
+// startWatching opens what track_top and trials need, if the rules allow either.
+func (e *Engine) startWatching() error {
+	tracksTop := slices.ContainsFunc(e.Rules.Plans(), func(p *policy.Plan) bool {
+		return slices.ContainsFunc(p.RateLimits, func(l *policy.RateLimit) bool { return l.TrackTop })
+	})
+	if e.Watcher == nil && !tracksTop {
+		return nil
+	}
+	c := watch.Config{Top: e.Top, Telemetry: e.telemetry, CloseTimeout: e.config.CloseTimeout}
+	if e.Watcher != nil {
+		store, err := ratelimit.NewRedisStore(e.redis.Link, ratelimit.RedisOptions{AllowEviction: true})
+		if err != nil {
+			return err
+		}
+		e.closers = append(e.closers, store.Close)
+		memory := ratelimit.NewMemoryStore(ratelimit.MemoryOptions{MaxKeys: e.config.MaxKeys, Now: e.config.Now})
+		c.Trials = &watch.TrialStores{Overrides: e.redis.Overrides, Redis: store, Memory: memory, Now: e.config.Now}
+	}
+	e.tracker = watch.Start(c)
+	e.closers = append(e.closers, e.tracker.Close)
+	return nil
+}
+
+// RefusalIn returns the guard's refusal that err is or wraps, or nil.
+func (e *Engine) RefusalIn(err error) error {
+	if r := e.config.RefusalIn(err); r != nil {
+		return r.Err
+	}
+	return nil
+}
+
+// A Ref is embedded in the Guard, so that adapters can reach its Engine and users cannot.
+type Ref struct{ engine *Engine }
+
+// NewRef returns a Ref to e.
+func NewRef(e *Engine) Ref { return Ref{e} }
+
+func (r Ref) ref() *Engine { return r.engine }
+
+// Of returns the Engine of an interceptor.Guard.
+func Of(guard interface{ ref() *Engine }) *Engine { return guard.ref() }

@@ -3,10 +3,15 @@ package engine
 import (
 	"context"
 	"errors"
+	"strconv"
 
+	"github.com/protoguard/protoguard/internal/engine/rate"
+	"github.com/protoguard/protoguard/internal/engine/safeguard"
+	"github.com/protoguard/protoguard/internal/engine/telemetry"
 	"github.com/protoguard/protoguard/internal/engine/top"
+	"github.com/protoguard/protoguard/internal/ground/keyhash"
+	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/ratelimit"
-	"github.com/protoguard/protoguard/rules"
 )
 
 // A Handle is the underlying type of admin.Admin. By a conversion, a Guard can
@@ -33,7 +38,7 @@ type Host interface {
 	// PollOverrides has a server read the overrides now.
 	PollOverrides(ctx context.Context)
 	// ReportAdjustment tells a server's usage hooks of an operator's charge or refund.
-	ReportAdjustment(ctx context.Context, method string, l *RateLimit, values []string, a ratelimit.Adjustment, done ratelimit.Adjusted)
+	ReportAdjustment(ctx context.Context, method string, l *rate.Limit, values []string, a ratelimit.Adjustment, done ratelimit.Adjusted)
 	// Close closes a tool's stores. A server's stay open until its Engine closes.
 	Close() error
 }
@@ -49,7 +54,7 @@ func (s server) PollOverrides(ctx context.Context) { s.Watcher.Poll(ctx) }
 func (server) Close() error                        { return nil }
 
 // OpenTool returns a Handle for a process that serves no calls. It reaches c.Redis, if that is set, and c.Stores.
-func OpenTool(c *Config, set *rules.Set) (*Handle, error) {
+func OpenTool(c *Config, set *policy.Set) (*Handle, error) {
 	if c.Redis == nil {
 		b := newBackend(c, set, RedisStore)
 		return &Handle{backend: b, host: tool{b}}, nil
@@ -71,7 +76,7 @@ func (tool) Flush(context.Context)         {}
 func (tool) PollOverrides(context.Context) {}
 func (t tool) Close() error                { return t.backend.close() }
 
-func (tool) ReportAdjustment(context.Context, string, *RateLimit, []string, ratelimit.Adjustment, ratelimit.Adjusted) {
+func (tool) ReportAdjustment(context.Context, string, *rate.Limit, []string, ratelimit.Adjustment, ratelimit.Adjusted) {
 }
 
 type toolOnRedis struct {
@@ -82,3 +87,38 @@ type toolOnRedis struct {
 func (t toolOnRedis) Redis() (*Redis, bool)  { return t.redis, true }
 func (t toolOnRedis) Top() (top.Store, bool) { return t.redis.top, true }
 func (t toolOnRedis) Close() error           { return errors.Join(t.tool.Close(), t.redis.close()) }
+
+// CompareKeys fails if the servers make a quota's keys in another way than l does.
+// An operator's grant would then reach no caller.
+func (r *Redis) CompareKeys(ctx context.Context, method string, l *policy.RateLimit) error {
+	return safeguard.CompareKeys(ctx, r.schemes, method, l)
+}
+
+func (s server) Flush(ctx context.Context) {
+	if s.tracker != nil {
+		s.tracker.Flush(ctx)
+	}
+}
+
+// ReportAdjustment sends the usage event of a charge or a refund that Limiter.Adjust has
+// made to l, for the key with these values. It does nothing for a grant, a duplicate
+// or a shadow rule.
+func (s server) ReportAdjustment(ctx context.Context, method string, l *rate.Limit, values []string, a ratelimit.Adjustment, done ratelimit.Adjusted) {
+	t := s.telemetry
+	if !t.WantsUsage() || a.Kind == ratelimit.Grant || done.Duplicate || done.Units == 0 || l.Shadow {
+		return
+	}
+	key, err := l.KeyValuesFromText(values...)
+	if err != nil {
+		t.Incident(ctx, telemetry.UsageHookFailed, method, l.Name, err)
+		return
+	}
+	e := telemetry.UsageEvent{Method: method, Rule: l.Name, Key: key, Units: max(done.Units, -done.Units), PeriodEnd: done.PeriodEnd, Time: done.Time}
+	if a.Kind == ratelimit.Refund {
+		e.Units = -e.Units
+	}
+	// An adjustment's id is unique only to its counter, and only while the store remembers it.
+	counter := keyhash.Sum(append([]string{l.Bound.Scope, l.Name, strconv.FormatInt(e.Time.UnixMicro(), 10)}, key...)...)
+	e.ID = a.ID + "/" + counter.String()
+	t.Usage(ctx, e)
+}

@@ -19,7 +19,7 @@ func TestTransitiveImports(t *testing.T) {
 		"ratelimit":         stores,
 		"idempotency":       stores,
 		"lock":              stores,
-		"rules":             {"github.com/redis", module + "ratelimit", module + "idempotency", module + "lock"},
+		"internal/policy":   {"github.com/redis", module + "ratelimit", module + "idempotency", module + "lock"},
 		"adapter/connectv1": {"connectrpc.com/connect/v2", "github.com/grpc-ecosystem/grpc-gateway"},
 		"adapter/nethttp":   {"connectrpc.com", "github.com/grpc-ecosystem/grpc-gateway"},
 		"adapter/gateway":   {"connectrpc.com", "github.com/redis", "cel.dev"},

@@ -9,12 +9,12 @@ import (
 	"sync/atomic"
 	"time"
 
-	"go.opentelemetry.io/otel/attribute"
-	"go.opentelemetry.io/otel/metric"
-
+	"github.com/protoguard/protoguard/internal/engine/rate"
+	"github.com/protoguard/protoguard/internal/engine/telemetry"
+	"github.com/protoguard/protoguard/internal/engine/watch"
 	"github.com/protoguard/protoguard/internal/ground/drain"
+	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/ratelimit"
-	"github.com/protoguard/protoguard/rules"
 )
 
 // meterGrace is how long Close waits for the store and the usage hook, once it has
@@ -34,24 +34,21 @@ type metering struct {
 // A meter is a metered rule that applies to a call.
 type meter struct {
 	*ratelimit.Meter
-	limit *RateLimit
-	key   []string // for usage events
-	watch *watch   // may be nil
+	limit *rate.Limit
+	key   []string     // for usage events
+	watch *watch.Watch // may be nil
 	terms atomic.Pointer[terms]
-	tally tally
+	tally rate.Tally
 }
 
 // terms are those of a meter's latest reservation.
 type terms struct {
-	rule   *ratelimit.Rule // as resolved for the call
-	series *series
-	labels []metric.AddOption // the series' own, as Add takes them
+	rule     *ratelimit.Rule // as resolved for the call
+	spending telemetry.Spending
 }
 
 func (c *call) termsOf(rule *ratelimit.Rule) *terms {
-	s := c.method.engine.telemetry.scopes.seriesOf(
-		attribute.String("method", c.method.FullMethod), attribute.String("rule", rule.Name), attribute.Bool("shadow", rule.Shadow))
-	return &terms{rule, s, []metric.AddOption{s.labelled}}
+	return &terms{rule, c.method.engine.telemetry.Spending(c.method.FullMethod, rule.Name, rule.Shadow)}
 }
 
 // Spend charges units to a metered rule of the call whose handler has ctx, or of the
@@ -62,7 +59,7 @@ func Spend(ctx context.Context, rule string, units int64) error {
 		return misuse(rule, errors.New("the context is not that of a call whose method has rules"))
 	}
 	for c := innermost; c != nil; c, _ = callIn(c.Context) {
-		if slices.ContainsFunc(c.method.RateLimits, func(l *rules.RateLimit) bool { return l.Metered && l.Name == rule }) {
+		if slices.ContainsFunc(c.method.RateLimits, func(l *policy.RateLimit) bool { return l.Metered && l.Name == rule }) {
 			return c.spend(ctx, rule, units)
 		}
 	}
@@ -75,7 +72,7 @@ func misuse(rule string, cause error) error {
 
 func (c *call) spend(ctx context.Context, name string, units int64) error {
 	limits := c.method.RateLimits
-	i := slices.IndexFunc(limits, func(l *rules.RateLimit) bool { return l.Name == name })
+	i := slices.IndexFunc(limits, func(l *policy.RateLimit) bool { return l.Name == name })
 	switch {
 	case i < 0:
 		return misuse(name, fmt.Errorf("%s has no rate limit of that name", c.method.FullMethod))
@@ -131,28 +128,25 @@ func (c *call) draw(ctx context.Context, m *meter, units int64) error {
 	case err != nil:
 		return c.storeFailed(&m.limit.Rule, err)
 	case d != nil:
-		m.tally.reserved(d.Results[0])
-		ch := &charge{limits: []*RateLimit{m.limit}, checks: []ratelimit.Check{{Rule: m.terms.Load().rule}}}
+		m.tally.Reserved(d.Results[0])
+		ch := &charge{limits: []*rate.Limit{m.limit}, checks: []ratelimit.Check{{Rule: m.terms.Load().rule}}}
 		if !d.Allowed || d.Results[0].Degraded { // the call as such was reported at its admission
 			c.reportLimits(ch, d)
 		}
 		if !d.Allowed {
-			m.watch.spendRefused(units)
+			m.watch.SpendRefused(units)
 			return c.limitRefusal(ch, d)
 		}
 		c.billMeter(m)
 	}
-	m.tally.spend(units)
-	m.watch.spend(units)
-	if t := m.terms.Load(); t.series.spent.Enabled(ctx) {
-		t.series.spent.Add(ctx, units, t.labels...)
-	}
+	m.tally.Spend(units)
+	m.watch.Spend(units)
+	m.terms.Load().spending.Add(ctx, units)
 	return nil
 }
 
 func (c *call) spendRefused(r *Refusal) {
-	s := c.method.engine.telemetry.scopes.seriesOf(attribute.String("method", r.Method), attribute.String("rule", r.Rule), attribute.String("reason", r.Reason))
-	s.spendRefusals.Add(c.Context, 1, s.labelled)
+	c.method.engine.telemetry.SpendRefused(c.Context, r.Method, r.Rule, r.Reason)
 	c.metering.mu.Lock()
 	defer c.metering.mu.Unlock()
 	c.metering.refused = true
@@ -184,12 +178,12 @@ func (c *call) openMeters(ch *charge) {
 		if result.Meter == nil {
 			continue
 		}
-		m := &meter{Meter: result.Meter, limit: ch.limits[i], watch: ch.watchOf(i)}
+		m := &meter{Meter: result.Meter, limit: ch.limits[i], watch: ch.watches.Of(i)}
 		if ch.bill != nil {
 			m.key = ch.bill.keys[i]
 		}
 		m.terms.Store(c.termsOf(ch.checks[i].Rule))
-		m.tally.reserved(result)
+		m.tally.Reserved(result)
 		if !m.limit.Shadow { // which never reserves again
 			m.Follow(c.newFollower(m, ch.checks[i]).current)
 		}
@@ -220,9 +214,9 @@ func (all *metering) end(why error) []*meter {
 func (c *call) closeMeters(why error) {
 	for _, m := range c.metering.end(why) {
 		if err := m.Close(c.Context); err != nil {
-			c.incident(settleFailed, m.limit.Name, err)
+			c.incident(telemetry.SettleFailed, m.limit.Name, err)
 		}
-		m.watch.endMeter()
+		m.watch.EndMeter()
 	}
 }
 

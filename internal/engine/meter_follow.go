@@ -8,8 +8,10 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/protoguard/protoguard/internal/engine/override"
+	"github.com/protoguard/protoguard/internal/engine/rate"
+	"github.com/protoguard/protoguard/internal/engine/telemetry"
+	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/ratelimit"
-	"github.com/protoguard/protoguard/rules"
 )
 
 // refreshInterval bounds how often a meter calls the variables' functions again.
@@ -21,7 +23,7 @@ type follower struct {
 	meter   *meter
 	key     string
 	opening message         // the call as it began
-	input   rules.Call      // opening, or that with fresher variables
+	input   policy.Call     // opening, or that with fresher variables
 	rule    *ratelimit.Rule // the latest that could be evaluated
 
 	refreshed time.Time
@@ -29,7 +31,7 @@ type follower struct {
 
 // A refreshedCall is a call with the variables of another.
 type refreshedCall struct {
-	rules.Call
+	policy.Call
 	vars *call
 }
 
@@ -37,7 +39,7 @@ func (r refreshedCall) Var(name string) (string, error) { return r.vars.Var(name
 
 func (c *call) newFollower(m *meter, check ratelimit.Check) *follower {
 	f := &follower{meter: m, key: check.Key, opening: message{call: c}, rule: check.Rule}
-	if l := m.limit; l.varies && (l.Reads.Request || l.Reads.Vars) {
+	if l := m.limit; l.Varies && (l.Reads.Request || l.Reads.Vars) {
 		f.opening.current = proto.Clone(c.request) // the handler may change its own
 	}
 	f.input = &f.opening
@@ -48,12 +50,12 @@ func (c *call) newFollower(m *meter, check ratelimit.Check) *follower {
 func (f *follower) current(life context.Context) *ratelimit.Rule {
 	c, l := f.opening.call, f.meter.limit
 	o := c.method.engine.Watcher.Table(c.Context).For(c.method.FullMethod, l.Name).For(l.Name, f.key)
-	if isOff(o) {
+	if rate.IsOff(o) {
 		return exemptFromAll(*f.rule)
 	}
 	// This fails if an override has ended that stood in for a failed count_from.
 	err := f.evaluate(f.input, o)
-	if now := f.now(); (err != nil || hasEnded(f.rule, now)) && now.Sub(f.refreshed).Abs() >= refreshInterval {
+	if now := c.method.engine.Now(); (err != nil || hasEnded(f.rule, now)) && now.Sub(f.refreshed).Abs() >= refreshInterval {
 		f.refresh(life, o)
 	}
 	if f.rule != f.meter.terms.Load().rule {
@@ -63,11 +65,11 @@ func (f *follower) current(life context.Context) *ratelimit.Rule {
 }
 
 // evaluate changes nothing if it fails.
-func (f *follower) evaluate(input rules.Call, o *override.Override) (err error) {
+func (f *follower) evaluate(input policy.Call, o *override.Override) (err error) {
 	l := f.meter.limit
 	rule := l.Under(o)
-	if l.varies {
-		if rule, _, err = l.resolve(input, *rule, o); err != nil {
+	if l.Varies {
+		if rule, _, err = l.ForCall(input, *rule, o); err != nil {
 			return err
 		}
 	}
@@ -83,16 +85,9 @@ func (f *follower) refresh(life context.Context, o *override.Override) {
 	defer context.AfterFunc(life, cancel)()
 	vars := &call{Context: ctx, transport: c.transport, method: c.method, request: f.opening.current}
 	if err := f.evaluate(refreshedCall{&f.opening, vars}, o); err != nil && ctx.Err() == nil {
-		c.incident(expressionFailed, f.meter.limit.Name, err)
+		c.incident(telemetry.ExpressionFailed, f.meter.limit.Name, err)
 	}
-	f.refreshed = f.now()
-}
-
-func (f *follower) now() time.Time {
-	if now := f.opening.method.engine.Now; now != nil {
-		return now()
-	}
-	return time.Now()
+	f.refreshed = c.method.engine.Now()
 }
 
 // hasEnded reports whether the rule's billing period is over, as far as the call knows.

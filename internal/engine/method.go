@@ -2,6 +2,7 @@ package engine
 
 import (
 	"cmp"
+	"errors"
 	"slices"
 
 	"google.golang.org/protobuf/proto"
@@ -12,22 +13,24 @@ import (
 
 	"github.com/protoguard/protoguard/idempotency"
 	"github.com/protoguard/protoguard/internal/claims"
+	"github.com/protoguard/protoguard/internal/engine/rate"
+	"github.com/protoguard/protoguard/internal/engine/safeguard"
+	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/ratelimit"
-	"github.com/protoguard/protoguard/rules"
 )
 
 // A Method is a plan, sorted into the steps of a call and bound to its stores.
 type Method struct {
-	*rules.Plan
+	*policy.Plan
 	engine *Engine
 
 	// admission is taken at step 1, and outcome, which includes the quotas, at step 3.
 	// Without idempotency nothing lies between the two, so admission has both.
-	admission, outcome []*RateLimit
+	admission, outcome []*rate.Limit
 	// upload is nil, except in an [UploadMethod], whose admission lacks the limits that need the request.
 	upload *uploadLimits
 	// eachMessage is taken for every message of a stream.
-	eachMessage []*RateLimit
+	eachMessage []*rate.Limit
 	// holds says that a call has something to release at step 6.
 	holds bool
 	// metered says that some rate limit is.
@@ -39,20 +42,20 @@ type Method struct {
 	// the lock's next holder may spend from the same budget.
 	endsAtOnce bool
 	// enforced is the first rule that is no shadow, or nil.
-	enforced *rules.Rule
+	enforced *policy.Rule
 
 	// These serve the idempotency rule, if there is one.
 	runner             *claims.Runner
 	fingerprintVersion uint32
-	safeguard          *safeguard // nil without Redis
-	storeIfInputs      rules.Inputs
+	safeguard          *safeguard.Safeguard // nil without Redis
+	storeIfInputs      policy.Inputs
 	// inTx says that a claim is a transaction, and claimsLast that steps 3 or 4 may also wait.
 	inTx, claimsLast bool
 
 	input, output protoreflect.MessageType
 }
 
-func newMethod(e *Engine, plan *rules.Plan) *Method {
+func newMethod(e *Engine, plan *policy.Plan) *Method {
 	m := &Method{
 		Plan:   plan,
 		engine: e,
@@ -67,15 +70,15 @@ func newMethod(e *Engine, plan *rules.Plan) *Method {
 		} else if (r.Outcome || r.Quota) && plan.Idempotency != nil {
 			group = &m.outcome
 		}
-		*group = append(*group, NewRateLimit(plan, r, e.RateLimitStores[r.Store]))
-		m.holds = m.holds || r.Outcome || len(e.config.UsageHooks) > 0
+		*group = append(*group, rate.Bind(plan, r, e.RateLimitStores[r.Store]))
+		m.holds = m.holds || r.Outcome || e.telemetry.WantsUsage()
 		m.metered = m.metered || r.Metered
 		if !r.Shadow {
 			m.enforced = cmp.Or(m.enforced, &r.Rule)
 		}
 	}
 	for _, l := range m.admission {
-		l.provisional = l.mayBeRefundedBy(m.outcome)
+		l.Provisional = l.MayBeRefundedBy(m.outcome)
 	}
 	if plan.Idempotency != nil {
 		m.enforced = cmp.Or(m.enforced, &plan.Idempotency.Rule)
@@ -88,21 +91,14 @@ func newMethod(e *Engine, plan *rules.Plan) *Method {
 	}
 	inRedis := func(store string) bool { return store == "" || store == RedisStore }
 	m.inRedis = e.redis != nil && (plan.Idempotency == nil || inRedis(plan.Idempotency.Store)) &&
-		!slices.ContainsFunc(plan.Locks, func(l *rules.Lock) bool { return !inRedis(l.Store) })
+		!slices.ContainsFunc(plan.Locks, func(l *policy.Lock) bool { return !inRedis(l.Store) })
 	m.endsAtOnce = m.inRedis && !m.metered && (plan.Idempotency != nil || len(plan.Locks) > 0)
 	return m
 }
 
-// mayBeRefundedBy reports whether later limits may refund a charge of l from which others could suffer meanwhile.
-func (l *RateLimit) mayBeRefundedBy(limits []*RateLimit) bool {
-	return slices.ContainsFunc(limits, func(later *RateLimit) bool {
-		return !later.Shadow && (l.Ban > 0 || len(l.KeySource) == 0 || !slices.Equal(l.KeySource, later.KeySource))
-	})
-}
-
 func (m *Method) waitsAfterKey() bool {
-	return slices.ContainsFunc(m.Locks, func(l *rules.Lock) bool { return l.Wait > 0 }) ||
-		slices.ContainsFunc(m.outcome, func(l *RateLimit) bool {
+	return slices.ContainsFunc(m.Locks, func(l *policy.Lock) bool { return l.Wait > 0 }) ||
+		slices.ContainsFunc(m.outcome, func(l *rate.Limit) bool {
 			meetsReservations := l.Outcome || l.Shared || len(m.Locks) > 0
 			return !l.Shadow && (l.Wait > 0 || meetsReservations && l.Bound.Wait != ratelimit.NoWait)
 		})
@@ -137,4 +133,28 @@ func asMessage(v any) proto.Message {
 		return protoadapt.MessageV2Of(v)
 	}
 	return nil
+}
+
+// NewRequest returns an empty request, for a transport that must receive it before the handler does.
+func (m *Method) NewRequest() proto.Message { return m.input.New().Interface() }
+
+// MaxResultSize returns the size above which no result is stored.
+func (m *Method) MaxResultSize() int { return cmp.Or(m.engine.config.MaxResultSize, 4<<20) }
+
+// CopyMessage hands src on to the message that a handler receives into, which may have another Go type.
+func CopyMessage(into any, src proto.Message) error {
+	dst := asMessage(into)
+	switch {
+	case dst == nil:
+		return errors.New("the handler receives into something other than a protobuf message")
+	case dst.ProtoReflect().Type() == src.ProtoReflect().Type():
+		proto.Reset(dst)
+		proto.Merge(dst, src)
+		return nil
+	}
+	wire, err := proto.Marshal(src)
+	if err != nil {
+		return err
+	}
+	return proto.Unmarshal(wire, dst)
 }

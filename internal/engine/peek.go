@@ -8,12 +8,13 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/protoguard/protoguard/internal/engine/rate"
 	"github.com/protoguard/protoguard/ratelimit"
 )
 
 // Peek returns the limits that a call of the method would meet, tightest first,
 // and changes nothing. interceptor.Guard.Peek documents it.
-func (e *Engine) Peek(ctx context.Context, t Transport, fullMethod string, request proto.Message) ([]Quota, error) {
+func (e *Engine) Peek(ctx context.Context, t Transport, fullMethod string, request proto.Message) ([]rate.Quota, error) {
 	target, err := e.find(fullMethod)
 	if err == nil && request != nil {
 		err = target.checkType(request)
@@ -30,24 +31,24 @@ func (e *Engine) Peek(ctx context.Context, t Transport, fullMethod string, reque
 	if err != nil {
 		return nil, c.failed(err).Err
 	}
-	return TightestFirst(quotas), nil
+	return rate.TightestFirst(quotas), nil
 }
 
-func (c *call) peek() (quotas []Quota, _ error) {
+func (c *call) peek() (quotas []rate.Quota, _ error) {
 	m := c.method
 	overrides := m.engine.Watcher.Table(c.Context)
 	for _, l := range slices.Concat(m.admission, m.outcome, m.eachMessage) {
 		if l.Shadow {
 			continue
 		}
-		check, applies, err := l.counter(c, overrides.For(m.FullMethod, l.Name))
+		check, applies, err := l.Counter(c, overrides.For(m.FullMethod, l.Name))
 		switch {
 		case !applies && err == nil, check.Rule.Shadow:
 			continue
 		case err != nil:
 			return nil, c.evaluationFailed(&l.Rule, err)
 		}
-		if err := l.safeguard.check(c.Context, false); err != nil {
+		if err := l.Safeguard.Check(c.Context, false); err != nil {
 			return nil, c.storeFailed(&l.Rule, err)
 		}
 		// Whatever on_store_error says: one replica's count is no balance.
@@ -59,7 +60,7 @@ func (c *call) peek() (quotas []Quota, _ error) {
 		}
 		for i := range result.Limits {
 			if !check.Rule.Limits[i].Exempt {
-				quotas = append(quotas, l.balance(i, result))
+				quotas = append(quotas, l.Balance(i, result))
 			}
 		}
 	}

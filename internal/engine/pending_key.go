@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/protoguard/protoguard/internal/claims"
+	"github.com/protoguard/protoguard/internal/engine/telemetry"
 	"github.com/protoguard/protoguard/internal/ground/keyhash"
 	"github.com/protoguard/protoguard/internal/locking"
 )
@@ -89,7 +90,7 @@ func (c *call) claimPendingKey() (*Reply, error) {
 	}
 	c.claim = claim
 	p.unlock()
-	c.decided(Decision{Rule: rule.Name, Result: resultAllowed, Waited: p.waited})
+	c.decided(telemetry.Decision{Rule: rule.Name, Result: telemetry.Allowed, Waited: p.waited})
 	if locked.Err() != nil {
 		return nil, c.interrupted(rule)
 	}

@@ -1,13 +1,22 @@
 package engine
 
 import (
+	"cmp"
 	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
 	"time"
 
 	"google.golang.org/genproto/googleapis/rpc/code"
 
+	"github.com/protoguard/protoguard/internal/engine/rate"
+	"github.com/protoguard/protoguard/internal/engine/telemetry"
+	"github.com/protoguard/protoguard/internal/ground/duration"
+	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/redislink"
-	"github.com/protoguard/protoguard/rules"
+	"github.com/protoguard/protoguard/ratelimit"
 )
 
 // A reason is a ground for refusing a call, with the defaults of its refusals.
@@ -26,9 +35,9 @@ const (
 )
 
 var (
-	reasonRateLimited                = reason{"RATE_LIMITED", code.Code_RESOURCE_EXHAUSTED, 0, "rate limit exceeded"}
-	reasonBanned                     = reason{"BANNED", code.Code_RESOURCE_EXHAUSTED, 0, "temporarily banned for exceeding a rate limit"}
-	reasonCostExceedsLimit           = reason{"COST_EXCEEDS_LIMIT", code.Code_RESOURCE_EXHAUSTED, 0, "the call costs more than the rate limit ever allows"}
+	reasonRateLimited                = reason{rate.Reasons[ratelimit.Limited], code.Code_RESOURCE_EXHAUSTED, 0, "rate limit exceeded"}
+	reasonBanned                     = reason{rate.Reasons[ratelimit.Banned], code.Code_RESOURCE_EXHAUSTED, 0, "temporarily banned for exceeding a rate limit"}
+	reasonCostExceedsLimit           = reason{rate.Reasons[ratelimit.TooCostly], code.Code_RESOURCE_EXHAUSTED, 0, "the call costs more than the rate limit ever allows"}
 	reasonLockBusy                   = reason{"LOCK_BUSY", code.Code_ABORTED, busyHint, "the resource is busy"}
 	reasonIdempotencyKeyMissing      = reason{"IDEMPOTENCY_KEY_MISSING", code.Code_INVALID_ARGUMENT, 0, "this method requires an idempotency key"}
 	reasonIdempotencyKeyReused       = reason{"IDEMPOTENCY_KEY_REUSED", code.Code_INVALID_ARGUMENT, 0, "the idempotency key was already used for a different request"}
@@ -39,6 +48,12 @@ var (
 	reasonStoreUnavailable           = reason{"STORE_UNAVAILABLE", code.Code_UNAVAILABLE, outageHint, "the call cannot be checked at the moment"}
 	reasonStoreOverloaded            = reason{"STORE_OVERLOADED", code.Code_UNAVAILABLE, overloadHint, "too many calls are waiting to be checked"}
 )
+
+var verdictReasons = map[ratelimit.Verdict]reason{
+	ratelimit.Limited:   reasonRateLimited,
+	ratelimit.Banned:    reasonBanned,
+	ratelimit.TooCostly: reasonCostExceedsLimit,
+}
 
 // A Refusal says why a rule turned a call away. interceptor.Refusal documents its fields.
 type Refusal struct { //nolint:errname // it is an answer first
@@ -58,7 +73,7 @@ type Refusal struct { //nolint:errname // it is an answer first
 func (r *Refusal) Error() string { return r.Message }
 
 // AppendQuotas appends the limits that had no room.
-func (r *Refusal) AppendQuotas(quotas []Quota) []Quota {
+func (r *Refusal) AppendQuotas(quotas []rate.Quota) []rate.Quota {
 	for _, v := range r.Violations {
 		quotas = append(quotas, v.Quota)
 	}
@@ -71,7 +86,7 @@ func (r *Refusal) ReadCounters() bool { return r == nil || r.Reason != reasonCos
 
 // refusal returns a refusal by rule. The rule's own message is for the callers
 // that it keeps out, so it does not replace the report of a failure.
-func (c *call) refusal(why reason, rule *rules.Rule, cause error) *Refusal {
+func (c *call) refusal(why reason, rule *policy.Rule, cause error) *Refusal {
 	r := &Refusal{
 		Reason: why.name, Code: why.code, Message: why.message, RetryAfter: why.retryAfter,
 		Method: c.method.FullMethod, Rule: rule.Name, Cause: cause, onReject: rule.OnReject,
@@ -84,12 +99,12 @@ func (c *call) refusal(why reason, rule *rules.Rule, cause error) *Refusal {
 
 // refuse reports r as its rule's decision, and returns it.
 func (c *call) refuse(r *Refusal, waited time.Duration) error {
-	c.decided(Decision{Rule: r.Rule, Result: resultRefused, Reason: r.Reason, Waited: waited, Err: r.Cause})
+	c.decided(telemetry.Decision{Rule: r.Rule, Result: telemetry.Refused, Reason: r.Reason, Waited: waited, Err: r.Cause})
 	return r
 }
 
 // storeFailed refuses the call, unless the caller's leaving explains the failure.
-func (c *call) storeFailed(rule *rules.Rule, cause error) error {
+func (c *call) storeFailed(rule *policy.Rule, cause error) error {
 	if err := c.Err(); err != nil {
 		return c.contextError(err)
 	}
@@ -101,9 +116,9 @@ func (c *call) storeFailed(rule *rules.Rule, cause error) error {
 }
 
 // evaluationFailed refuses a call for which an expression has no value.
-func (c *call) evaluationFailed(rule *rules.Rule, cause error) error {
+func (c *call) evaluationFailed(rule *policy.Rule, cause error) error {
 	r := c.refusal(reasonRuleEvaluationFailed, rule, cause)
-	failure, ok := errors.AsType[*rules.EvalError](cause)
+	failure, ok := errors.AsType[*policy.EvalError](cause)
 	if !ok {
 		return c.refuse(r, 0)
 	}
@@ -111,7 +126,7 @@ func (c *call) evaluationFailed(rule *rules.Rule, cause error) error {
 	if failure.Err == nil {
 		if failure.MalformedVar { // which no caller can mend
 			r.Code = code.Code_INTERNAL
-			c.incident(expressionFailed, rule.Name, failure)
+			c.incident(telemetry.ExpressionFailed, rule.Name, failure)
 		}
 		return c.refuse(r, 0)
 	}
@@ -125,6 +140,63 @@ func (c *call) evaluationFailed(rule *rules.Rule, cause error) error {
 	if err := c.Err(); err != nil {
 		return c.contextError(err)
 	}
-	c.incident(expressionFailed, rule.Name, failure.Err)
+	c.incident(telemetry.ExpressionFailed, rule.Name, failure.Err)
 	return refused
+}
+
+// A Violation is a limit that had no room for a call.
+type Violation struct {
+	rate.Quota
+	Message string
+}
+
+// limitRefusal names every full limit, and blames the rule that keeps the caller
+// out for longest.
+func (c *call) limitRefusal(ch *charge, d *ratelimit.Decision) *Refusal {
+	var violations []Violation
+	blamed, longest := 0, time.Duration(-1)
+	for i, result := range d.Results {
+		if result.Verdict == ratelimit.Allowed || ch.checks[i].Rule.Shadow {
+			continue
+		}
+		violations = ch.appendViolations(violations, i, result)
+		if wait := cmp.Or(result.RetryAfter, math.MaxInt64); wait > longest {
+			blamed, longest = i, wait
+		}
+	}
+	r := c.refusal(verdictReasons[d.Results[blamed].Verdict], &ch.limits[blamed].Rule, nil)
+	r.RetryAfter, r.Violations = d.RetryAfter, violations
+
+	var messages []string
+	for _, v := range violations {
+		if !slices.Contains(messages, v.Message) {
+			messages = append(messages, v.Message)
+		}
+	}
+	r.Message = cmp.Or(strings.Join(messages, "; "), r.Message)
+	return r
+}
+
+// appendViolations adds the full limits of check i. A ban outlasts the limit that
+// caused it, and is then put down to the rule's first.
+func (ch *charge) appendViolations(violations []Violation, i int, result ratelimit.Result) []Violation {
+	rule := ch.checks[i].Rule
+	anyFull := slices.ContainsFunc(result.Limits, func(u ratelimit.Usage) bool { return u.Full })
+	for j, usage := range result.Limits {
+		if rule.Limits[j].Exempt || anyFull && !usage.Full {
+			continue
+		}
+		v := Violation{Quota: ch.limits[i].Standing(j, result), Message: ch.limits[i].Limits[j].Message}
+		if v.Message == "" {
+			text := verdictReasons[result.Verdict].message
+			if rule.Limits[j].Count == 0 {
+				text = "the rate limit allows no calls"
+			}
+			v.Message = fmt.Sprintf("%s (%s: %d per %s)", text, v.Rule, rule.Limits[j].Count, duration.FormatPeriod(v.Per, v.Period))
+		}
+		if violations = append(violations, v); !anyFull {
+			break
+		}
+	}
+	return violations
 }

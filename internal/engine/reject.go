@@ -7,6 +7,8 @@ import (
 
 	"google.golang.org/genproto/googleapis/rpc/code"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/protoguard/protoguard/internal/engine/telemetry"
 )
 
 // A RejectHandler answers in place of r, which is a refusal or a replay by rule.
@@ -36,7 +38,7 @@ func (c *call) reject(r *Reply, request proto.Message) {
 	}
 	if problem := c.method.checkAnswer(response, err); problem != "" {
 		err = c.newError(code.Code_INTERNAL, fmt.Sprintf("the on_reject handler %q returned %s", name, problem))
-		c.incident(badRejectHandler, rule, err)
+		c.incident(telemetry.BadRejectHandler, rule, err)
 	}
 	if r.Response, r.Err = nil, err; err == nil {
 		r.Response = response

@@ -13,9 +13,10 @@ import (
 
 	"github.com/protoguard/protoguard/internal/claims"
 	"github.com/protoguard/protoguard/internal/engine/answer"
+	"github.com/protoguard/protoguard/internal/engine/telemetry"
 	"github.com/protoguard/protoguard/internal/ground/effect"
 	"github.com/protoguard/protoguard/internal/locking"
-	"github.com/protoguard/protoguard/rules"
+	"github.com/protoguard/protoguard/internal/policy"
 )
 
 // errTryAgain refuses a duplicate for which a retry will have a better answer.
@@ -52,7 +53,7 @@ func (c *call) claimKey() (*Reply, error) {
 	if err != nil {
 		return nil, c.evaluationFailed(&rule.Rule, err)
 	}
-	if err := c.method.safeguard.check(c.Context, false); err != nil {
+	if err := c.method.safeguard.Check(c.Context, false); err != nil {
 		return nil, c.storeFailed(&rule.Rule, err)
 	}
 	if c.method.claimsLast {
@@ -66,7 +67,7 @@ func (c *call) claimKey() (*Reply, error) {
 		return c.replay(earlier, err, waited)
 	}
 	c.claim, c.handlerCtx = claim, claim.Context()
-	c.decided(Decision{Rule: rule.Name, Result: resultAllowed, Waited: waited})
+	c.decided(telemetry.Decision{Rule: rule.Name, Result: telemetry.Allowed, Waited: waited})
 	return nil, nil
 }
 
@@ -75,7 +76,7 @@ func (c *call) hasKey() bool { return c.claim != nil || c.pending != nil }
 
 // IdempotencyRequest returns the request for a scope and a key of plan's method, as
 // its rule encodes them. It lacks only the fingerprint and the plain key.
-func IdempotencyRequest(plan *rules.Plan, scope, key string) claims.Request {
+func IdempotencyRequest(plan *policy.Plan, scope, key string) claims.Request {
 	r := plan.Idempotency
 	return claims.Request{
 		Name:           plan.FullMethod,
@@ -133,10 +134,10 @@ func (c *call) replay(earlier claims.Result, err error, waited time.Duration) (*
 	rule := &c.method.Idempotency.Rule
 	a, err := answer.Decode(earlier.Value, c.method.newResponse(c.request))
 	if err != nil {
-		c.incident(resultUnreadable, rule.Name, err)
+		c.incident(telemetry.ResultUnreadable, rule.Name, err)
 		return nil, c.refuse(c.refusal(reasonIdempotencyResultNotStored, rule, nil), waited)
 	}
-	if !c.anonymous.mayRead(&a) {
+	if !c.anonymous.MayRead(&a) {
 		refusal := c.refusal(reasonIdempotencyOutcomeUnknown, rule, nil)
 		refusal.Message = "an earlier call with this idempotency key may have taken effect, but it came with other credentials"
 		return nil, c.refuse(refusal, waited)
@@ -152,7 +153,7 @@ func (c *call) replay(earlier claims.Result, err error, waited time.Duration) (*
 		refusal.Message = "an earlier call with this idempotency key finished, but its result cannot be given over this transport"
 		return nil, c.refuse(refusal, waited)
 	}
-	c.decided(Decision{Rule: rule.Name, Result: resultReplayed, Waited: waited})
+	c.decided(telemetry.Decision{Rule: rule.Name, Result: telemetry.Replayed, Waited: waited})
 	return r, nil
 }
 
@@ -164,7 +165,7 @@ func (c *call) storeResult(r Reply) error {
 	}
 	rule := c.method.Idempotency
 	if cause := context.Cause(c.claim.Context()); errors.Is(cause, claims.ErrClaimLost) {
-		c.incident(leaseLost, rule.Name, cause)
+		c.incident(telemetry.LeaseLost, rule.Name, cause)
 	}
 	if r.NoEffect || effect.None(r.Err) {
 		c.noEffect = true
@@ -179,7 +180,7 @@ func (c *call) storeResult(r Reply) error {
 	}
 	keep, err := rule.StoreIf(c)
 	if err != nil {
-		c.incident(expressionFailed, rule.Name, err)
+		c.incident(telemetry.ExpressionFailed, rule.Name, err)
 	}
 	switch inTx := claims.Tx(c.handlerCtx) != nil; {
 	case !keep && rule.HasStoreIf(), inTx && r.Err != nil:
@@ -197,14 +198,14 @@ func (c *call) storeResult(r Reply) error {
 	stored, err := c.encode(r)
 	if err != nil {
 		stored = nil
-		c.incident(resultNotStored, rule.Name, err)
+		c.incident(telemetry.ResultNotStored, rule.Name, err)
 	}
 	if c.method.endsAtOnce {
 		c.result, c.hasResult = stored, true
 	} else if r.Err != nil {
 		c.claim.Fail(stored)
 	} else if err := c.claim.Complete(stored, nil); err != nil {
-		c.incident(resultNotStored, rule.Name, err)
+		c.incident(telemetry.ResultNotStored, rule.Name, err)
 		return c.storeFailed(&rule.Rule, err)
 	}
 	return nil
@@ -239,7 +240,7 @@ func (c *call) encode(r Reply) ([]byte, error) {
 		return nil, errors.New("the response is not a protobuf message")
 	}
 	if c.anonymous != nil {
-		a.SetCredentials(c.anonymous.digest)
+		c.anonymous.Own(&a)
 	}
 	return a.Encode()
 }

@@ -5,32 +5,35 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/protoguard/protoguard/internal/engine/rate"
+	"github.com/protoguard/protoguard/internal/engine/telemetry"
+	"github.com/protoguard/protoguard/internal/engine/watch"
+	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/ratelimit"
-	"github.com/protoguard/protoguard/rules"
 )
 
 // A charge is one all-or-nothing decision on the rate limits that apply to a
 // call. Its limits, checks and results correspond.
 type charge struct {
-	limits   []*RateLimit
+	limits   []*rate.Limit
 	checks   []ratelimit.Check
 	decision *ratelimit.Decision // set once the call is admitted
 	costs    []int64             // of the reservations, once the outcome is known
 	bill     *bill
-	watches  *watch // the first, or nil
+	watches  watch.List
 	// reservesQuotas says that the handler may not run, so that quotas are only reserved.
 	reservesQuotas bool
 	settled        bool
 
 	// The slices start in these, so that a single limit allocates nothing.
-	limitSpace [1]*RateLimit
+	limitSpace [1]*rate.Limit
 	checkSpace [1]ratelimit.Check
 }
 
 func (ch *charge) granted() bool { return ch != nil && ch.decision != nil }
 
 // admit takes the admission limits, unless the engine is closed.
-func (c *call) admit(limits []*RateLimit) error {
+func (c *call) admit(limits []*rate.Limit) error {
 	m := c.method
 	closed := func() bool { return m.engine.calls.Closed() && m.enforced != nil }
 	if !closed() {
@@ -55,7 +58,7 @@ func (c *call) refund(ch *charge) {
 		return
 	}
 	if err := ch.decision.Cancel(c.Context); err != nil {
-		c.incident(settleFailed, ch.limits[0].Name, err)
+		c.incident(telemetry.SettleFailed, ch.limits[0].Name, err)
 	}
 	ch.decision = nil
 }
@@ -72,7 +75,7 @@ func (c *call) reserve() error {
 }
 
 // takeOrRefund decides on limits that follow those which have admitted the call.
-func (c *call) takeOrRefund(ch *charge, limits []*RateLimit) error {
+func (c *call) takeOrRefund(ch *charge, limits []*rate.Limit) error {
 	err := c.take(c.Context, ch, limits, c)
 	if r, ok := err.(*Refusal); ok && r.Reason != reasonRuleEvaluationFailed.name { //nolint:errorlint // take returns it bare
 		c.refundAdmission() // a call that one rate limit refuses is charged by none
@@ -91,13 +94,13 @@ func (c *call) confirmAdmission() {
 	for _, ch := range [...]*charge{&c.admitted, c.afterRead} {
 		if ch.granted() {
 			ch.decision.Confirm(c.Context)
-			ch.endPlainWatches()
+			ch.watches.EndPlain()
 		}
 	}
 }
 
 // take decides on limits together, with input for their expressions.
-func (c *call) take(ctx context.Context, ch *charge, limits []*RateLimit, input rules.Call) error {
+func (c *call) take(ctx context.Context, ch *charge, limits []*rate.Limit, input policy.Call) error {
 	if len(limits) == 0 {
 		return nil
 	}
@@ -105,18 +108,19 @@ func (c *call) take(ctx context.Context, ch *charge, limits []*RateLimit, input 
 		return err
 	}
 	d, err := c.method.engine.Limiter.Take(ctx, ch.checks...)
-	if ch.watches != nil {
-		c.watchDecision(ch, d)
-	}
+	ch.watches.Decided(ch.checks, d)
 	if err != nil {
 		return c.takeFailed(ctx, ch, err)
 	}
 	if d.Allowed {
+		if !c.mayRefund(ch) {
+			ch.watches.EndPlain()
+		}
 		if ch.decision = d; c.metering != nil {
 			c.openMeters(ch)
 		}
 	}
-	if c.method.engine.telemetry.wanted(c.Context) {
+	if c.method.engine.telemetry.Wanted(c.Context) {
 		c.reportLimits(ch, d)
 	}
 	if !d.Allowed {
@@ -126,15 +130,15 @@ func (c *call) take(ctx context.Context, ch *charge, limits []*RateLimit, input 
 }
 
 // prepare builds the check of every limit that applies.
-func (c *call) prepare(ch *charge, limits []*RateLimit, input rules.Call) error {
+func (c *call) prepare(ch *charge, limits []*rate.Limit, input policy.Call) error {
 	ch.limits, ch.checks = slices.Grow(ch.limitSpace[:0], len(limits)), slices.Grow(ch.checkSpace[:0], len(limits))
 	overrides := c.method.engine.Watcher.Table(c.Context)
-	if len(c.method.engine.config.UsageHooks) > 0 {
+	if c.method.engine.telemetry.WantsUsage() {
 		ch.bill = &bill{}
 	}
 	for _, l := range limits {
 		set := overrides.For(c.method.FullMethod, l.Name)
-		check, applies, err := l.check(input, set)
+		check, applies, err := l.Check(input, set)
 		if applies && ch.bill != nil {
 			var values []string
 			if values, err = l.KeyValues(input); err == nil {
@@ -151,12 +155,12 @@ func (c *call) prepare(ch *charge, limits []*RateLimit, input rules.Call) error 
 				check.Reserve, check.Rule = true, withoutPrefetch(check.Rule)
 			}
 			if l.TrackTop || set.HasTrials() {
-				c.watch(ch, l, check, set, input)
+				ch.watches.Add(len(ch.checks), c.method.engine.tracker.Watch(c.method.FullMethod, l, check, set, input))
 			}
 			ch.limits, ch.checks = append(ch.limits, l), append(ch.checks, check)
 		case err != nil && check.Rule.Shadow:
-			c.decided(Decision{Rule: l.Name, Result: resultRefused, Reason: reasonRuleEvaluationFailed.name, Shadow: true, Err: err})
-			c.incident(expressionFailed, l.Name, err)
+			c.decided(telemetry.Decision{Rule: l.Name, Result: telemetry.Refused, Reason: reasonRuleEvaluationFailed.name, Shadow: true, Err: err})
+			c.incident(telemetry.ExpressionFailed, l.Name, err)
 		case err != nil:
 			return c.evaluationFailed(&l.Rule, err)
 		}
@@ -194,9 +198,9 @@ func (c *call) takeFailed(ctx context.Context, ch *charge, err error) error {
 func (c *call) reportLimits(ch *charge, d *ratelimit.Decision) {
 	for i, result := range d.Results {
 		rule := ch.checks[i].Rule
-		decision := Decision{Rule: rule.Name, Result: resultAllowed, Shadow: rule.Shadow, Degraded: result.Degraded}
+		decision := telemetry.Decision{Rule: rule.Name, Result: telemetry.Allowed, Shadow: rule.Shadow, Degraded: result.Degraded}
 		if result.Verdict != ratelimit.Allowed {
-			decision.Result, decision.Reason = resultRefused, verdictReasons[result.Verdict].name
+			decision.Result, decision.Reason = telemetry.Refused, verdictReasons[result.Verdict].name
 		}
 		if !rule.Shadow {
 			decision.Waited = d.Waited
@@ -221,7 +225,7 @@ func (c *call) evaluateCosts(ch *charge, r *Reply) {
 			cost, err = check.Cost, c.notProtobuf() // read as empty, it would switch the limit off
 		}
 		if err != nil {
-			c.incident(expressionFailed, check.Rule.Name, err)
+			c.incident(telemetry.ExpressionFailed, check.Rule.Name, err)
 		}
 		if r.interrupted {
 			cost = max(cost, check.Cost) // the message with the total may never have been sent
@@ -258,10 +262,20 @@ func (c *call) settle(ch *charge, started bool) {
 		}
 	}
 	ch.costs, ch.settled = costs, true
-	if ch.watches != nil {
-		ch.endReservedWatches(costs)
-	}
+	ch.watches.EndReserved(ch.checks, costs)
 	if err := ch.decision.Settle(c.Context, costs...); err != nil {
-		c.incident(settleFailed, ch.limits[first].Name, err)
+		c.incident(telemetry.SettleFailed, ch.limits[first].Name, err)
 	}
+}
+
+// checkQuota asks the limit's safeguard whether the rule, with its override, may be served.
+// A rule that lets calls through when its store fails is never refused.
+func (c *call) checkQuota(l *rate.Limit, rule *ratelimit.Rule) error {
+	if l.Safeguard == nil || rule.Shadow || rule.OnStoreError == ratelimit.OnStoreErrorAllow {
+		return nil
+	}
+	if err := l.Safeguard.Check(c.Context, rule.OnStoreError == ratelimit.OnStoreErrorLocal); err != nil {
+		return c.storeFailed(&l.Rule, err)
+	}
+	return nil
 }

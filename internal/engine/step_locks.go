@@ -8,9 +8,10 @@ import (
 
 	"google.golang.org/genproto/googleapis/rpc/code"
 
+	"github.com/protoguard/protoguard/internal/engine/telemetry"
 	"github.com/protoguard/protoguard/internal/locking"
+	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/redislink"
-	"github.com/protoguard/protoguard/rules"
 )
 
 var errNoPermits = errors.New("no permits")
@@ -21,7 +22,7 @@ var reasonNoPermits = reason{reasonLockBusy.name, code.Code_RESOURCE_EXHAUSTED, 
 // callLocks is how far a call has come with its method's locks.
 type callLocks struct {
 	evaluated int              // how many of the method's lock rules have been evaluated
-	rules     []*rules.Lock    // the evaluated rules that apply to this call
+	rules     []*policy.Lock   // the evaluated rules that apply to this call
 	leases    []*locking.Lease // for the first of those rules
 	series    *locking.Series  // has the requests for the rest
 }
@@ -128,7 +129,7 @@ func (c *earlyCall) Var(name string) (string, error) {
 }
 
 // evaluateLock returns a request without keys if the rule does not apply.
-func evaluateLock(rule *rules.Lock, input rules.Call) (none locking.Request, err error) {
+func evaluateLock(rule *policy.Lock, input policy.Call) (none locking.Request, err error) {
 	applies, err := rule.Applies(input)
 	var keys, labels []string
 	if applies {
@@ -145,7 +146,7 @@ func evaluateLock(rule *rules.Lock, input rules.Call) (none locking.Request, err
 }
 
 // addLock counts the rule as evaluated, unless its request is invalid.
-func (c *call) addLock(rule *rules.Lock, req locking.Request) error {
+func (c *call) addLock(rule *policy.Lock, req locking.Request) error {
 	l := &c.locking
 	if len(req.Keys) > 0 {
 		if !l.pending() {
@@ -169,15 +170,15 @@ func (c *call) lockNext() error {
 		return c.lockFailed(rule, err, waited)
 	}
 	l.leases, c.handlerCtx = append(l.leases, lease), lease.Context()
-	c.decided(Decision{Rule: rule.Name, Result: resultAllowed, Waited: waited})
+	c.decided(telemetry.Decision{Rule: rule.Name, Result: telemetry.Allowed, Waited: waited})
 	return nil
 }
 
-func lockRequest(r *rules.Lock, permits int, keys, labels []string) locking.Request {
+func lockRequest(r *policy.Lock, permits int, keys, labels []string) locking.Request {
 	return locking.Request{Name: r.Name, Keys: keys, Labels: labels, Permits: permits, Wait: r.Wait, Lease: r.Lease}
 }
 
-func (c *call) lockFailed(rule *rules.Lock, err error, waited time.Duration) error {
+func (c *call) lockFailed(rule *policy.Lock, err error, waited time.Duration) error {
 	switch {
 	case errors.Is(err, locking.ErrBusy), errors.Is(err, locking.ErrTooManyWaiters):
 		r := c.refusal(reasonLockBusy, &rule.Rule, nil)
@@ -197,7 +198,7 @@ func (c *call) lockFailed(rule *rules.Lock, err error, waited time.Duration) err
 
 // interrupted explains why the handler's context ended before the handler began:
 // the caller left, the idempotency timeout passed, or a lease was lost.
-func (c *call) interrupted(rule *rules.Rule) error {
+func (c *call) interrupted(rule *policy.Rule) error {
 	if err := c.handlerCtx.Err(); errors.Is(err, context.DeadlineExceeded) {
 		return c.contextError(err)
 	}
@@ -207,7 +208,7 @@ func (c *call) interrupted(rule *rules.Rule) error {
 func (c *call) unlock() {
 	for i, lease := range slices.Backward(c.locking.leases) {
 		if err := lease.Release(); err != nil {
-			c.incident(leaseLost, c.locking.rules[i].Name, err)
+			c.incident(telemetry.LeaseLost, c.locking.rules[i].Name, err)
 		}
 	}
 }

@@ -10,7 +10,8 @@ import (
 	"google.golang.org/genproto/googleapis/rpc/code"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/protoguard/protoguard/rules"
+	"github.com/protoguard/protoguard/internal/engine/rate"
+	"github.com/protoguard/protoguard/internal/policy"
 )
 
 // A Conn is a transport's stream of messages.
@@ -42,7 +43,7 @@ func (m *Method) Stream(ctx context.Context, t Transport, conn Conn, handler fun
 
 // chargeOpening makes final what does not depend on the stream's outcome, since that may be long in coming.
 func (c *call) chargeOpening() {
-	if ch := &c.admitted; !slices.ContainsFunc(ch.limits, func(l *RateLimit) bool { return l.Outcome && !l.Metered }) {
+	if ch := &c.admitted; !slices.ContainsFunc(ch.limits, func(l *rate.Limit) bool { return l.Outcome && !l.Metered }) {
 		c.settle(ch, true) // the quotas, which were reserved while a lock could refuse
 	}
 	c.bill(&c.admitted)
@@ -50,11 +51,11 @@ func (c *call) chargeOpening() {
 
 // open reads the first message if the decision needs it, and returns the rate
 // limits to decide on before the handler starts.
-func (s *Stream) open() ([]*RateLimit, error) {
+func (s *Stream) open() ([]*rate.Limit, error) {
 	c, m := &s.call, s.call.method
 	if !m.awaitsFirstMessage() {
 		// Shadow rules may not hold the handler up, so they are deferred until it receives.
-		admission := slices.DeleteFunc(slices.Clone(m.admission), func(l *RateLimit) bool {
+		admission := slices.DeleteFunc(slices.Clone(m.admission), func(l *rate.Limit) bool {
 			// Nor may they compute a variable ahead of an each_message rule.
 			late := l.Shadow && (m.needsMessage(l.Reads) || l.Reads.Vars && readVars(m.eachMessage))
 			if late {
@@ -76,17 +77,17 @@ func (s *Stream) open() ([]*RateLimit, error) {
 }
 
 func (m *Method) awaitsFirstMessage() bool {
-	return slices.ContainsFunc(m.admission, func(l *RateLimit) bool { return !l.Shadow && m.needsMessage(l.Reads) }) ||
-		slices.ContainsFunc(m.Locks, func(l *rules.Lock) bool { return m.needsMessage(l.Reads) })
+	return slices.ContainsFunc(m.admission, func(l *rate.Limit) bool { return !l.Shadow && m.needsMessage(l.Reads) }) ||
+		slices.ContainsFunc(m.Locks, func(l *policy.Lock) bool { return m.needsMessage(l.Reads) })
 }
 
-func readVars(limits []*RateLimit) bool {
-	return slices.ContainsFunc(limits, func(l *RateLimit) bool { return l.Reads.Vars })
+func readVars(limits []*rate.Limit) bool {
+	return slices.ContainsFunc(limits, func(l *rate.Limit) bool { return l.Reads.Vars })
 }
 
 // needsMessage also counts variables, whose functions are given the request,
 // except where the client may be waiting for the server to speak first.
-func (m *Method) needsMessage(reads rules.Reads) bool {
+func (m *Method) needsMessage(reads policy.Reads) bool {
 	return reads.Request || reads.Vars && (!m.Method.IsStreamingClient() || !m.Method.IsStreamingServer())
 }
 

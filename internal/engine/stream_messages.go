@@ -10,6 +10,7 @@ import (
 	"google.golang.org/genproto/googleapis/rpc/code"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/protoguard/protoguard/internal/engine/rate"
 	"github.com/protoguard/protoguard/internal/locking"
 )
 
@@ -22,7 +23,7 @@ type Stream struct {
 
 	// These belong to the one goroutine that may receive.
 	peeked   *peeked
-	deferred []*RateLimit // shadow rules that still need the first message
+	deferred []*rate.Limit // shadow rules that still need the first message
 
 	mu             sync.Mutex
 	ended, broken  bool
@@ -87,7 +88,7 @@ func (s *Stream) receive(m any) error {
 func (s *Stream) admit(current proto.Message) error {
 	limits, ch := s.call.method.eachMessage, &charge{}
 	var err error
-	if current == nil && slices.ContainsFunc(limits, func(l *RateLimit) bool { return l.Reads.Request && !l.Shadow }) {
+	if current == nil && slices.ContainsFunc(limits, func(l *rate.Limit) bool { return l.Reads.Request && !l.Shadow }) {
 		err = s.call.notProtobuf()
 	} else {
 		err = s.call.take(s.ctx, ch, limits, &message{&s.call, current})
@@ -191,13 +192,13 @@ func (s *Stream) stop() {
 	s.cancel(nil)
 }
 
-func (s *Stream) quotas(buffer []Quota) []Quota {
+func (s *Stream) quotas(buffer []rate.Quota) []rate.Quota {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.withLatest(s.call.admitted.appendQuotas(buffer))
 }
 
-func (s *Stream) settledQuotas(buffer []Quota) []Quota {
+func (s *Stream) settledQuotas(buffer []rate.Quota) []rate.Quota {
 	quotas := s.call.appendSettled(buffer, &s.call.admitted)
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -205,9 +206,9 @@ func (s *Stream) settledQuotas(buffer []Quota) []Quota {
 }
 
 // withLatest replaces the first message's quotas with the latest's. The caller holds s.mu.
-func (s *Stream) withLatest(quotas []Quota) []Quota {
-	quotas = slices.DeleteFunc(quotas, func(q Quota) bool {
-		return s.latest != nil && slices.ContainsFunc(s.call.method.eachMessage, func(l *RateLimit) bool { return l.Name == q.Rule })
+func (s *Stream) withLatest(quotas []rate.Quota) []rate.Quota {
+	quotas = slices.DeleteFunc(quotas, func(q rate.Quota) bool {
+		return s.latest != nil && slices.ContainsFunc(s.call.method.eachMessage, func(l *rate.Limit) bool { return l.Name == q.Rule })
 	})
-	return TightestFirst(s.latest.appendQuotas(quotas))
+	return rate.TightestFirst(s.latest.appendQuotas(quotas))
 }

@@ -3,41 +3,13 @@ package engine
 import (
 	"context"
 	"errors"
-	"net/netip"
 
 	"google.golang.org/genproto/googleapis/rpc/code"
 	spb "google.golang.org/genproto/googleapis/rpc/status"
 	"google.golang.org/protobuf/types/known/anypb"
+
+	"github.com/protoguard/protoguard/internal/engine/rate"
 )
-
-// A Caller is whoever made a call. Each ctx is the caller's, so one value can
-// serve all calls where the context carries them.
-type Caller interface {
-	// Addr returns the address of the connection's peer, and the client's if
-	// middleware has resolved it. Either may be zero, and peer may be clientip.Local.
-	Addr(ctx context.Context) (peer, resolved netip.Addr)
-	// Header returns the values of a request header. The name is in lower case.
-	Header(ctx context.Context, name string) []string
-	// PeerHeader is Header for what proxies report. It never mixes in the headers
-	// of a request that came from another peer than that of Addr.
-	PeerHeader(ctx context.Context, name string) []string
-	// WithHeaders returns the context for the functions behind user and vars. They
-	// serve every transport, so they must find the headers in the same place on each.
-	WithHeaders(ctx context.Context) context.Context
-}
-
-type callerKey struct{}
-
-// WithCaller leaves c in a handler's context, for the rules that the handler peeks at or runs.
-func WithCaller(ctx context.Context, c Caller) context.Context {
-	return context.WithValue(ctx, callerKey{}, c)
-}
-
-// CallerOf returns the innermost Caller in ctx, or nil.
-func CallerOf(ctx context.Context) Caller {
-	c, _ := ctx.Value(callerKey{}).(Caller)
-	return c
-}
 
 // A Transport is all that the engine knows of the way a call came. One that does not
 // answer with messages also has CanReplay(Reply) bool, to say which records it can send.
@@ -56,7 +28,7 @@ type Transport interface {
 	Rejected(ctx context.Context, r Reply)
 	// Report writes the engine's metadata for the final reply, if there is any: that
 	// of a refusal, the mark of a replay, or the quotas that admitted the call.
-	Report(ctx context.Context, r Reply, quotas []Quota)
+	Report(ctx context.Context, r Reply, quotas []rate.Quota)
 }
 
 // A Reply is what a handler, a record or a rule answers.
@@ -77,7 +49,7 @@ type Reply struct {
 	interrupted bool
 }
 
-func (c *call) report(r Reply, quotas func(buffer []Quota) []Quota) {
+func (c *call) report(r Reply, quotas func(buffer []rate.Quota) []rate.Quota) {
 	if r.Refusal == nil && c.method.engine.config.ReportQuotas {
 		c.transport.Report(c.Context, r, quotas(nil))
 	} else if r.Refusal != nil || r.Replayed {

@@ -20,11 +20,13 @@ import (
 
 	"github.com/protoguard/protoguard/idempotency"
 	"github.com/protoguard/protoguard/internal/engine"
+	"github.com/protoguard/protoguard/internal/engine/rate"
+	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/testing/expect"
 	"github.com/protoguard/protoguard/internal/testing/prototest"
+	"github.com/protoguard/protoguard/internal/transport/adapt"
 	"github.com/protoguard/protoguard/internal/transport/clientip"
 	"github.com/protoguard/protoguard/lock"
-	"github.com/protoguard/protoguard/rules"
 )
 
 // A job is one call over a transport that has no wire, and is that transport.
@@ -32,8 +34,8 @@ type job struct {
 	from    string
 	headers map[string][]string
 
-	headerReads int
-	written     []string // the metadata, in order
+	keyReads int
+	written  []string // the metadata, in order
 }
 
 // A jobError is the transport's own kind of error.
@@ -51,7 +53,9 @@ func (j *job) Addr(context.Context) (peer, resolved netip.Addr) {
 }
 
 func (j *job) Header(_ context.Context, name string) []string {
-	j.headerReads++
+	if name == "idempotency-key" {
+		j.keyReads++
+	}
 	return j.headers[name]
 }
 
@@ -81,7 +85,7 @@ func (j *job) Rejected(_ context.Context, r engine.Reply) {
 	j.written = append(j.written, r.Header["receipt"]...)
 }
 
-func (j *job) Report(_ context.Context, r engine.Reply, quotas []engine.Quota) {
+func (j *job) Report(_ context.Context, r engine.Reply, quotas []rate.Quota) {
 	if r.Replayed {
 		j.written = append(j.written, "replayed")
 	}
@@ -122,17 +126,16 @@ func answering(text string, err error) func(context.Context) (string, error) {
 
 func withKey(key string) *job { return &job{headers: map[string][]string{"idempotency-key": {key}}} }
 
-// serve returns a method under policy. With "stream", its requests are one.
-func serve(t *testing.T, stream, policy string) *engine.Method {
+// serve returns a method under the options. With "stream", its requests are one.
+func serve(t *testing.T, stream, options string) *engine.Method {
 	t.Helper()
 	files := prototest.File(t, `import "google/protobuf/wrappers.proto"; service S {
-		rpc Call(`+stream+` google.protobuf.StringValue) returns (google.protobuf.StringValue) { option (protoguard.v1.method) = {`+policy+`}; } }`)
-	set, err := rules.Compile(files, rules.Config{HasUser: true})
+		rpc Call(`+stream+` google.protobuf.StringValue) returns (google.protobuf.StringValue) { option (protoguard.v1.method) = {`+options+`}; } }`)
+	set, err := policy.Compile(files, policy.Config{HasUser: true})
 	expect.NoError(t, err)
 	now := time.Now()
 	e, err := engine.New(&engine.Config{
-		Stores: engine.NewStores(), Proxies: clientip.Proxies{netip.MustParsePrefix("10.0.0.0/8")},
-		Credentials:  func(context.Context, engine.Caller) engine.Credentials { return engine.Credentials{} },
+		Stores: engine.NewStores(), Callers: &adapt.Callers{Proxies: clientip.Proxies{netip.MustParsePrefix("10.0.0.0/8")}},
 		RefusalError: func(r *engine.Refusal) error { return &jobError{code: r.Code, message: r.Reason} },
 		Now:          func() time.Time { return now }, CloseTimeout: expect.Timeout, ReportQuotas: true,
 		Logger: slog.New(slog.DiscardHandler), Meters: noop.NewMeterProvider(),
@@ -155,7 +158,7 @@ func TestLimitsReadTheTransportsAddressAndHeaders(t *testing.T) {
 
 func TestOutcomesReadTheTransportsCodes(t *testing.T) {
 	m := serve(t, "", `rate_limit: {name: "misses" count_if: "status.code == NOT_FOUND && status.message == 'gone'" limit: {count: 1, per: "1h"}}`)
-	new(job).expect(t, m, "", answering("", errors.New("gone")), "gone", "misses has 0")
+	new(job).expect(t, m, "", answering("", errors.New("gone")), "gone", "misses has 1")
 	new(job).expect(t, m, "", answering("", &jobError{code: code.Code_NOT_FOUND, message: "gone"}), "NOT_FOUND: gone", "misses has 0")
 	new(job).expect(t, m, "", answering("ok", nil), limited, "retry true")
 }
@@ -182,7 +185,7 @@ func TestAnIdempotentCallEvaluatesItsKeyOnce(t *testing.T) {
 	for _, key := range []string{"short", strings.Repeat("long", 50)} {
 		j := withKey(key)
 		j.expect(t, m, "", func(ctx context.Context) (string, error) { return idempotency.Key(ctx), nil }, key)
-		expect.Equal(t, "reads of the key's header", j.headerReads, 1)
+		expect.Equal(t, "reads of the key's header", j.keyReads, 1)
 	}
 }
 

@@ -5,6 +5,9 @@ import (
 	"slices"
 
 	"google.golang.org/protobuf/proto"
+
+	"github.com/protoguard/protoguard/internal/engine/rate"
+	"github.com/protoguard/protoguard/internal/engine/telemetry"
 )
 
 // An Upload is the transport of a call whose request has yet to be read, at a cost that
@@ -27,38 +30,36 @@ type UploadMethod struct{ method *Method }
 
 // uploadLimits are those that an UploadMethod does not take before the request is read.
 type uploadLimits struct {
-	afterRead []*RateLimit
+	afterRead []*rate.Limit
 	// onFailure are the limits of step 3 that can count a request which could not be read.
-	onFailure []*RateLimit
+	onFailure []*rate.Limit
 }
 
-var uploadNotKept = incident{"upload_not_kept", "a request's body could not be kept"}
-
 // needsRequest also counts variables, whose functions are given the request.
-func (l *RateLimit) needsRequest() bool { return l.Reads.Request || l.Reads.Vars }
+func needsRequest(l *rate.Limit) bool { return l.Reads.Request || l.Reads.Vars }
 
 // followsRead also holds for a prefetched quota, which could not be reserved during the read.
-func (l *RateLimit) followsRead() bool { return l.needsRequest() || l.Quota && l.Prefetch > 0 }
+func followsRead(l *rate.Limit) bool { return needsRequest(l) || l.Quota && l.Prefetch > 0 }
 
 // ForUploads sorts the limits of m for calls that come as an [Upload].
 func (m *Method) ForUploads() *UploadMethod {
 	split := *m
 	split.admission, split.upload = nil, &uploadLimits{}
 	for _, l := range m.admission {
-		if l.followsRead() {
+		if followsRead(l) {
 			split.upload.afterRead = append(split.upload.afterRead, l)
 		}
 	}
 	for _, l := range m.admission {
-		if !l.followsRead() {
+		if !followsRead(l) {
 			early := *l
-			early.provisional = l.provisional || l.mayBeRefundedBy(split.upload.afterRead)
+			early.Provisional = l.Provisional || l.MayBeRefundedBy(split.upload.afterRead)
 			split.admission = append(split.admission, &early)
 			split.holds = split.holds || l.Quota // which is reserved until the request proves good
 		}
 	}
-	split.upload.onFailure = slices.DeleteFunc(slices.Clone(m.outcome), func(l *RateLimit) bool {
-		return l.needsRequest() || l.Quota || l.Metered
+	split.upload.onFailure = slices.DeleteFunc(slices.Clone(m.outcome), func(l *rate.Limit) bool {
+		return needsRequest(l) || l.Quota || l.Metered
 	})
 	return &UploadMethod{&split}
 }
@@ -116,7 +117,7 @@ func (c *call) readRest() error {
 	if _, _, coded := c.transport.Status(err); coded {
 		return c.countBadUpload(err)
 	}
-	c.incident(uploadNotKept, c.method.Idempotency.Name, err)
+	c.incident(telemetry.UploadNotKept, c.method.Idempotency.Name, err)
 	return c.storeFailed(&c.method.Idempotency.Rule, err)
 }
 

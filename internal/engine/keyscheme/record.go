@@ -15,8 +15,8 @@ import (
 	"golang.org/x/sync/singleflight"
 
 	"github.com/protoguard/protoguard/internal/ground/retry"
+	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/redislink"
-	"github.com/protoguard/protoguard/rules"
 )
 
 //go:embed record.lua
@@ -50,7 +50,7 @@ type Record struct {
 // An Entry is one version of one method's rule.
 type Entry struct {
 	Method string
-	Rule   *rules.Rule
+	Rule   *policy.Rule
 	Scheme Scheme
 	// Volatile says that the rule's state ends with the process anyway. It is compared
 	// with what the rule had before, but leaves nothing to remember.

@@ -10,10 +10,10 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/redislink"
 	"github.com/protoguard/protoguard/internal/testing/expect"
 	"github.com/protoguard/protoguard/internal/testing/redistest"
-	"github.com/protoguard/protoguard/rules"
 )
 
 func TestMain(m *testing.M) { redistest.Main(m) }
@@ -36,11 +36,11 @@ func open(t *testing.T, link *redislink.Link, entries ...*Entry) *Record {
 
 func samples() []*Entry {
 	return []*Entry{
-		{Method: "/shop.v1.Orders/Pay", Rule: &rules.Rule{Name: "idempotency"}, Scheme: Scheme{
-			Key: []rules.KeyPart{{Expression: "request.id", Type: "number"}}, Scope: []rules.KeyPart{{Expression: "user", Type: "string"}}, Store: "postgres",
+		{Method: "/shop.v1.Orders/Pay", Rule: &policy.Rule{Name: "idempotency"}, Scheme: Scheme{
+			Key: []policy.KeyPart{{Expression: "request.id", Type: "number"}}, Scope: []policy.KeyPart{{Expression: "user", Type: "string"}}, Store: "postgres",
 		}},
-		{Method: "/shop.v1.Orders/List", Rule: &rules.Rule{Name: "free plan", KeyVersion: 2}, Scheme: Scheme{
-			Key: []rules.KeyPart{{Expression: "client_ip", Type: "string", IPv6Prefix: 64}}, Shared: true, Store: "redis",
+		{Method: "/shop.v1.Orders/List", Rule: &policy.Rule{Name: "free plan", KeyVersion: 2}, Scheme: Scheme{
+			Key: []policy.KeyPart{{Expression: "client_ip", Type: "string", IPv6Prefix: 64}}, Shared: true, Store: "redis",
 		}},
 	}
 }
@@ -75,7 +75,7 @@ func TestThousandsOfRules(t *testing.T) {
 	link := newLink(t, redistest.Shared(t, "redis").Client(t))
 	many := func() (entries []*Entry) {
 		for i := range 3000 {
-			entries = append(entries, &Entry{Method: fmt.Sprint("/s.S/M", i), Rule: &rules.Rule{Name: "plan"}, Scheme: Scheme{Store: "redis"}})
+			entries = append(entries, &Entry{Method: fmt.Sprint("/s.S/M", i), Rule: &policy.Rule{Name: "plan"}, Scheme: Scheme{Store: "redis"}})
 		}
 		return entries
 	}

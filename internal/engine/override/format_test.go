@@ -12,11 +12,11 @@ import (
 	"google.golang.org/protobuf/reflect/protoregistry"
 
 	"github.com/protoguard/protoguard/internal/engine/override"
+	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/redislink"
 	"github.com/protoguard/protoguard/internal/testing/expect"
 	"github.com/protoguard/protoguard/internal/testing/redistest"
 	"github.com/protoguard/protoguard/internal/testing/testservice"
-	"github.com/protoguard/protoguard/rules"
 )
 
 func TestMain(m *testing.M) { redistest.Main(m) }
@@ -43,7 +43,7 @@ func seeded(t *testing.T) (store *override.Store, client redis.UniversalClient, 
 
 func TestFixtureIsRead(t *testing.T) {
 	store, _, _, _ := seeded(t)
-	set, err := rules.Compile(protoregistry.GlobalFiles, rules.Config{})
+	set, err := policy.Compile(protoregistry.GlobalFiles, policy.Config{})
 	expect.NoError(t, err)
 	phone, err := set.Plan(send).RateLimits[0].KeyFromText("+15550100")
 	expect.NoError(t, err)

@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/protoguard/protoguard/internal/ground/duration"
+	"github.com/protoguard/protoguard/internal/policy"
 	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
-	"github.com/protoguard/protoguard/rules"
 )
 
 // The kinds of rule.
@@ -22,14 +22,14 @@ const (
 
 // A Rule is one rule, and short sentences about it.
 type Rule struct {
-	*rules.Rule
+	*policy.Rule
 	Kind  string
 	Facts []string
 }
 
 // Plan lists the rules in the order in which a call meets them. code marks up
 // each expression and name.
-func Plan(plan *rules.Plan, code func(string) string) []Rule {
+func Plan(plan *policy.Plan, code func(string) string) []Rule {
 	w := writer{code: code}
 	limits := func(afterKey, eachMessage bool) {
 		for _, r := range plan.RateLimits {
@@ -56,7 +56,7 @@ type writer struct {
 	rules []Rule
 }
 
-func (w *writer) add(kind string, rule *rules.Rule, facts []string) {
+func (w *writer) add(kind string, rule *policy.Rule, facts []string) {
 	if rule.KeyVersion > 0 {
 		facts = append(facts, fmt.Sprint("Key version: ", rule.KeyVersion))
 	}
@@ -69,7 +69,7 @@ func (w *writer) add(kind string, rule *rules.Rule, facts []string) {
 	w.rules = append(w.rules, Rule{Rule: rule, Kind: kind, Facts: facts})
 }
 
-func (w *writer) rateLimit(r *rules.RateLimit) []string {
+func (w *writer) rateLimit(r *policy.RateLimit) []string {
 	algorithm := strings.ToLower(strings.ReplaceAll(strings.TrimPrefix(r.Algorithm.String(), "ALGORITHM_"), "_", " "))
 	var facts []string
 	for _, l := range r.Limits {
@@ -105,7 +105,7 @@ func (w *writer) rateLimit(r *rules.RateLimit) []string {
 	return facts
 }
 
-func (w *writer) idempotency(i *rules.Idempotency) []string {
+func (w *writer) idempotency(i *policy.Idempotency) []string {
 	key := w.key(&i.Rule) + " (optional)"
 	if i.Required {
 		key = w.key(&i.Rule) + " (required)"
@@ -118,7 +118,7 @@ func (w *writer) idempotency(i *rules.Idempotency) []string {
 	}
 }
 
-func (w *writer) lock(l *rules.Lock) []string {
+func (w *writer) lock(l *policy.Lock) []string {
 	return []string{
 		w.count(int64(l.Permits), l.PermitsFrom) + " at a time",
 		w.key(&l.Rule),
@@ -140,7 +140,7 @@ func waits(d time.Duration) string {
 	return "waits up to " + duration.Format(d)
 }
 
-func (w *writer) key(rule *rules.Rule) string {
+func (w *writer) key(rule *policy.Rule) string {
 	if len(rule.KeySource) == 0 {
 		return "One for all callers"
 	}

@@ -6,9 +6,9 @@ import (
 
 	"google.golang.org/protobuf/reflect/protodesc"
 
+	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/policy/sourceinfo"
 	"github.com/protoguard/protoguard/internal/testing/prototest"
-	"github.com/protoguard/protoguard/rules"
 )
 
 func TestTrimKeepsThePositionsOfMistakes(t *testing.T) {
@@ -24,7 +24,7 @@ service S {
 	if err != nil {
 		t.Fatal(err)
 	}
-	_, err = rules.Compile(files, rules.Config{})
+	_, err = policy.Compile(files, policy.Config{})
 	for _, position := range []string{"test.proto:2:1:", "test.proto:5:3:", "test.proto:6:29:"} {
 		if err == nil || !strings.Contains(err.Error(), position) {
 			t.Errorf("nothing at %s in %v", position, err)

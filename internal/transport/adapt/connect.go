@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/protoguard/protoguard/internal/engine"
+	"github.com/protoguard/protoguard/internal/engine/rate"
 	"github.com/protoguard/protoguard/internal/transport/httpapi"
 )
 
@@ -107,10 +108,10 @@ func (c *ConnectCall) Rejected(_ context.Context, r engine.Reply) {
 
 // Report writes gRPC's trailers wherever the outcome travels in trailers: in gRPC,
 // in gRPC-Web and at the end of a stream. The Connect protocol gets HTTP's headers.
-func (c *ConnectCall) Report(ctx context.Context, r engine.Reply, quotas []engine.Quota) {
+func (c *ConnectCall) Report(ctx context.Context, r engine.Reply, quotas []rate.Quota) {
 	c.setHeaders(r, quotas)
 	if c.streaming || !c.plainHTTP() {
-		engine.Metadata(r, quotas, c.ResponseTrailer.Set)
+		Metadata(r, quotas, c.ResponseTrailer.Set)
 	}
 	if !c.plainHTTP() && r.Refusal != nil && r.Err != nil && len(c.ResponseTrailer.Values(PushbackTrailer)) == 0 {
 		c.ResponseTrailer.Set(PushbackTrailer, Pushback(ctx, r.Refusal.RetryAfter))
@@ -119,7 +120,7 @@ func (c *ConnectCall) Report(ctx context.Context, r engine.Reply, quotas []engin
 
 func (c *ConnectCall) plainHTTP() bool { return c.Protocol != "grpc" && c.Protocol != "grpcweb" }
 
-func (c *ConnectCall) setHeaders(r engine.Reply, quotas []engine.Quota) {
+func (c *ConnectCall) setHeaders(r engine.Reply, quotas []rate.Quota) {
 	if !c.plainHTTP() {
 		return
 	}

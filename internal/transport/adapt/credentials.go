@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/peer"
 
 	"github.com/protoguard/protoguard/internal/engine"
+	"github.com/protoguard/protoguard/internal/engine/answer"
 )
 
 // Services name their credentials as they like, so a header counts as one if its name
@@ -29,8 +30,8 @@ func isCredential(name string) bool {
 	return slices.ContainsFunc(credentialWords, has) && !slices.ContainsFunc(otherWords, has)
 }
 
-// Credentials returns a caller's credentials in one form, whichever door they came through.
-func Credentials(ctx context.Context, caller engine.Caller) (c engine.Credentials) {
+// Credentials implements [engine.Callers]. They have one form, whichever door they came through.
+func (*Callers) Credentials(ctx context.Context, caller engine.Caller) (c answer.Credentials) {
 	// In ctx, metadata that middleware has left hides an HTTP request's headers.
 	for _, from := range []context.Context{ctx, context.Background()} {
 		md, _ := metadata.FromIncomingContext(caller.WithHeaders(from)) //nolint:contextcheck // see above

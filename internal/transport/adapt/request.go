@@ -57,7 +57,7 @@ type Request struct {
 	TLS *tls.ConnectionState
 }
 
-// Connection returns TLS, for [Credentials].
+// Connection returns TLS, for [Callers.Credentials].
 func (r *Request) Connection() *tls.ConnectionState { return r.TLS }
 
 // Addr implements [engine.Caller].

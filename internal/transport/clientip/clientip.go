@@ -6,6 +6,8 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+
+	"github.com/protoguard/protoguard/internal/ground/ipaddr"
 )
 
 // Proxies are the networks whose word on a caller's address is believed.
@@ -59,19 +61,14 @@ func (p Proxies) Client(peer netip.Addr, header string, lines []string) netip.Ad
 	return client
 }
 
-// Canonical gives every spelling of one address the same value.
-func Canonical(addr netip.Addr) netip.Addr {
-	return addr.Unmap().WithZone("")
-}
-
 // Parse reads an address with or without a port and brackets, or returns the zero Addr.
 func Parse(text string) netip.Addr {
 	if withPort, err := netip.ParseAddrPort(text); err == nil {
-		return Canonical(withPort.Addr())
+		return ipaddr.Canonical(withPort.Addr())
 	}
 	if strings.HasPrefix(text, "[") && strings.HasSuffix(text, "]") {
 		text = text[1 : len(text)-1]
 	}
 	addr, _ := netip.ParseAddr(text)
-	return Canonical(addr)
+	return ipaddr.Canonical(addr)
 }

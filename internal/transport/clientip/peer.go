@@ -5,10 +5,12 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+
+	"github.com/protoguard/protoguard/internal/ground/ipaddr"
 )
 
 // Local stands for a peer on this machine that has no IP address: one on a Unix
-// socket, or in this process. Its zone keeps it apart from every [Canonical] address.
+// socket, or in this process. Its zone keeps it apart from every [ipaddr.Canonical] address.
 var Local = netip.IPv6Loopback().WithZone("local")
 
 // localHop is how a proxy reports such a peer. The spelling is nginx's.
@@ -24,7 +26,7 @@ func Of(addr net.Addr) netip.Addr {
 	case nil:
 		return netip.Addr{}
 	case *net.TCPAddr:
-		return Canonical(addr.AddrPort().Addr())
+		return ipaddr.Canonical(addr.AddrPort().Addr())
 	case *net.UnixAddr:
 		return Local
 	}

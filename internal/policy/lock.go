@@ -1,0 +1,57 @@
+package policy
+
+import (
+	"maps"
+	"math"
+	"slices"
+	"time"
+)
+
+// Lock is a compiled protoguard.v1.Lock, with its defaults filled in.
+type Lock struct {
+	Rule
+	// Permits is zero where PermitsFrom, the expression's text, is set.
+	Permits     int
+	PermitsFrom string
+	// Wait is zero only for "0s": do not wait.
+	Wait  time.Duration
+	Lease time.Duration
+
+	// forEach says that the key's last part is a list.
+	forEach     bool
+	permitsFrom *expression
+}
+
+// Resolve returns the lock's permits for the call, from 0 to 2^31-1.
+func (l *Lock) Resolve(call Call) (permits int, err error) {
+	if l.permitsFrom == nil {
+		return l.Permits, nil
+	}
+	n, err := l.permitsFrom.units(call)
+	return int(min(n, math.MaxInt32)), err
+}
+
+// LabelledKeys returns the distinct keys to lock, sorted; there are none if
+// for_each gives an empty list. The labels are the element of for_each behind each
+// key: a string as it is, an integer or enum in decimal, anything else as a digest
+// in hexadecimal. Without for_each, labels is nil.
+func (l *Lock) LabelledKeys(call Call) (keys, labels []string, err error) {
+	if !l.forEach {
+		key, err := l.key.build(call)
+		if err != nil {
+			return nil, nil, err
+		}
+		return []string{key}, nil, nil
+	}
+	last := len(l.key) - 1
+	prefix, err := l.key[:last].build(call)
+	if err != nil {
+		return nil, nil, err
+	}
+	labelled, err := l.key[last].elementKeys(prefix, call)
+	keys = slices.Sorted(maps.Keys(labelled))
+	for _, key := range keys {
+		labels = append(labels, labelled[key])
+	}
+	return keys, labels, err
+}

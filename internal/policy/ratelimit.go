@@ -1,0 +1,122 @@
+package policy
+
+import (
+	"time"
+
+	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
+)
+
+// maxUnits bounds counts, bursts and costs, which Redis's Lua must add exactly.
+const maxUnits = 1_000_000_000_000_000
+
+// RateLimit is a compiled protoguard.v1.RateLimit.
+type RateLimit struct {
+	Rule
+	// Algorithm and OnStoreError are never UNSPECIFIED.
+	Algorithm    protoguardv1.Algorithm
+	OnStoreError protoguardv1.OnStoreError
+	Limits       []*Limit
+	// WaitSet tells "0s", which does not even wait for running calls'
+	// reservations, from a rule without `wait`.
+	Wait    time.Duration
+	WaitSet bool
+	Ban     time.Duration
+	Shadow  bool
+	Shared  bool
+	// EachMessage is false on a unary method, and never true with Outcome.
+	EachMessage bool
+	// Outcome says that the cost is reserved, then settled with FinalCost or, if
+	// Metered is set too, with what the handler has spent.
+	Outcome bool
+	Metered bool
+	// Quota says that some limit has a Period. Only calls whose handler runs count.
+	Quota bool
+	// Prefetch is zero unless the rule is a fixed window with no Wait, Ban or Outcome.
+	Prefetch int64
+	// TrackTop allows the values of the busiest keys to be stored.
+	TrackTop bool
+
+	cost, countIf, finalCost *expression
+}
+
+// Limit is a compiled protoguard.v1.Limit.
+type Limit struct {
+	// Count is zero where CountFrom, the expression's text, is set.
+	Count     int64
+	CountFrom string
+	// Exactly one of Per and Period is set. Period is "hour", "day", "week", "month"
+	// or "year" for a calendar, and "billing" for resets_at.
+	Per    time.Duration
+	Period string
+	// Location is a calendar's time zone, and nil for other limits.
+	Location *time.Location
+	// ResetsAt is the text of the expression that PeriodEnd evaluates, if any.
+	ResetsAt string
+	// Burst is zero where it follows the count.
+	Burst int64
+	// Message is the limit's own, or else the rule's.
+	Message string
+	// Varies says that Resolve or PeriodEnd depends on the call.
+	Varies bool
+
+	countFrom, resetsAt *expression
+	allow               allowlist
+}
+
+// Key returns the key of the counter that the call draws on.
+func (r *RateLimit) Key(call Call) (string, error) { return r.key.build(call) }
+
+// Cost returns what the call takes on admission, from 0 to 10^15.
+func (r *RateLimit) Cost(call Call) (int64, error) {
+	if r.cost == nil {
+		return 1, nil
+	}
+	cost, err := r.cost.units(call)
+	if cost > maxUnits {
+		return 0, r.cost.fail("the value is above 10^15")
+	}
+	return cost, err
+}
+
+// FinalCost returns what a finished call is charged: 0 where count_if is false,
+// else final_cost (at most 10^15), else reserved. With an error it returns
+// reserved, because a call of unknown outcome counts.
+func (r *RateLimit) FinalCost(call Call, reserved int64) (int64, error) {
+	if r.countIf != nil {
+		counts, err := r.countIf.boolean(call)
+		if err != nil {
+			return reserved, err
+		}
+		if !counts {
+			return 0, nil
+		}
+	}
+	if r.finalCost == nil {
+		return reserved, nil
+	}
+	cost, err := r.finalCost.units(call)
+	if err != nil {
+		return reserved, err
+	}
+	return min(cost, maxUnits), nil
+}
+
+// Resolve returns the limit's count for the call, at most 10^15, and whether
+// its allowlist exempts the call. For an exempt call, count is Count.
+func (l *Limit) Resolve(call Call) (count int64, exempt bool, err error) {
+	exempt, err = l.allow.matches(call)
+	if exempt || err != nil || l.countFrom == nil {
+		return l.Count, exempt, err
+	}
+	count, err = l.countFrom.units(call)
+	return min(count, maxUnits), false, err
+}
+
+// PeriodEnd returns what resets_at gives for the call, which is after 1970. For
+// a limit without resets_at it returns the zero Time.
+func (l *Limit) PeriodEnd(call Call) (time.Time, error) {
+	if l.resetsAt == nil {
+		return time.Time{}, nil
+	}
+	return l.resetsAt.timestamp(call)
+}
