@@ -12,6 +12,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/protoguard/protoguard/internal/redislink"
+	"github.com/protoguard/protoguard/internal/redislink/inspect"
 )
 
 // DoctorOptions says how the servers use Redis, or are going to.
@@ -112,7 +113,7 @@ func Doctor(ctx context.Context, client redis.UniversalClient, opts DoctorOption
 		return Diagnosis{}, fail(ErrInvalid, "the number of partitions is %d, want 0 to %d", *n, redislink.MaxPartitions)
 	}
 	opts.StoreTimeout, opts.Timeout = cmp.Or(opts.StoreTimeout, redislink.DefaultTimeout), cmp.Or(opts.Timeout, defaultTimeout)
-	inspector, err := redislink.NewInspector(client, redislink.Options{Namespace: opts.Namespace, Timeout: opts.Timeout, Replicas: opts.ReplicaAcks})
+	inspector, err := inspect.New(client, opts.Namespace, opts.Timeout)
 	if err != nil {
 		return Diagnosis{}, fail(ErrInvalid, "%w", err)
 	}
@@ -146,7 +147,7 @@ func Doctor(ctx context.Context, client redis.UniversalClient, opts DoctorOption
 }
 
 type doctor struct {
-	*redislink.Inspector
+	*inspect.Inspector
 	opts    DoctorOptions
 	masters []*examination
 }

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/protoguard/protoguard/internal/redislink"
+	"github.com/protoguard/protoguard/internal/redislink/inspect"
 )
 
 var (
@@ -19,8 +19,8 @@ var (
 
 func (e *examination) tryCommands(ctx context.Context) {
 	e.refused = map[string]error{}
-	for _, need := range redislink.Needs {
-		if need.For == redislink.ForCluster && !e.IsCluster() || !need.Direct && e.refused["eval"] != nil {
+	for _, need := range inspect.Needs {
+		if need.For == inspect.ForCluster && !e.IsCluster() || !need.Direct && e.refused["eval"] != nil {
 			continue
 		}
 		_, e.refused[need.Name] = ask(ctx, e, func(ctx context.Context) (struct{}, error) { return struct{}{}, e.Try(ctx, e.Master, need) })
@@ -28,8 +28,8 @@ func (e *examination) tryCommands(ctx context.Context) {
 }
 
 // denied returns the commands with these purposes that are denied, renamed or disabled.
-func (e *examination) denied(purposes ...redislink.Purpose) (names []string) {
-	for _, need := range redislink.Needs {
+func (e *examination) denied(purposes ...inspect.Purpose) (names []string) {
+	for _, need := range inspect.Needs {
 		if err := e.refused[need.Name]; err != nil && slices.Contains(purposes, need.For) && !isCircumstance(err) {
 			names = append(names, need.Name)
 		}
@@ -39,12 +39,12 @@ func (e *examination) denied(purposes ...redislink.Purpose) (names []string) {
 
 // isCircumstance reports a refusal that says nothing of the command itself.
 func isCircumstance(err error) bool {
-	return errors.Is(err, redislink.ErrElsewhere) || stateError.MatchString(err.Error()) || keyDenied.MatchString(err.Error())
+	return errors.Is(err, inspect.ErrElsewhere) || stateError.MatchString(err.Error()) || keyDenied.MatchString(err.Error())
 }
 
 // refusalLike returns the first part of a refusal that matches pattern.
 func (e *examination) refusalLike(pattern *regexp.Regexp) string {
-	for _, need := range redislink.Needs {
+	for _, need := range inspect.Needs {
 		if err := e.refused[need.Name]; err != nil && pattern.MatchString(err.Error()) {
 			return pattern.FindString(err.Error())
 		}
@@ -61,7 +61,7 @@ func allow(names []string) string {
 }
 
 func (e *examination) scripting() Finding {
-	if names := e.denied(redislink.ForScripts); names != nil {
+	if names := e.denied(inspect.ForScripts); names != nil {
 		return found(checkScripting, Failed, "Redis refuses %s, so %s", upper(names), outageSymptoms).risks(ifCallsFail, "%s", allow(names))
 	}
 	if e.refused["eval"] != nil {
@@ -72,8 +72,8 @@ func (e *examination) scripting() Finding {
 
 // untried is the finding of a check that needs a script, where none runs.
 func (e *examination) untried(check string) Finding {
-	if err := e.refused["eval"]; errors.Is(err, redislink.ErrElsewhere) {
-		return found(check, NotChecked, "%v", redislink.ErrElsewhere).risks(ifCallsFail, "check again through a Cluster client, and outside a resharding")
+	if err := e.refused["eval"]; errors.Is(err, inspect.ErrElsewhere) {
+		return found(check, NotChecked, "%v", inspect.ErrElsewhere).risks(ifCallsFail, "check again through a Cluster client, and outside a resharding")
 	}
 	return found(check, NotChecked, "no script could be run").risks(ifCallsFail, checkAgain)
 }
@@ -87,21 +87,21 @@ func (e *examination) commands() (findings []Finding) {
 		findings = append(findings, found(checkCommands, Failed, "Redis answers %q, so %s", state, outageSymptoms).
 			risks(ifCallsFail, "make it take writes: see its memory, its disk, its role and its replicas"))
 	}
-	add := func(purpose redislink.Purpose, status CheckStatus, promises []string, effect string) {
+	add := func(purpose inspect.Purpose, status CheckStatus, promises []string, effect string) {
 		if names := e.denied(purpose); names != nil {
 			findings = append(findings, found(checkCommands, status, "Redis refuses %s, so %s", upper(names), effect).risks(promises, "%s", allow(names)))
 		}
 	}
-	add(redislink.ForCalls, Failed, ifCallsFail, outageSymptoms)
-	add(redislink.ForCluster, Warning, ifCallsFail, "calls fail while a slot migrates, or wait for another master that is down")
+	add(inspect.ForCalls, Failed, ifCallsFail, outageSymptoms)
+	add(inspect.ForCluster, Warning, ifCallsFail, "calls fail while a slot migrates, or wait for another master that is down")
 	if e.opts.ReplicaAcks > 0 {
-		add(redislink.ForReplicaAcks, Failed, ifClaimIsLost, "calls with idempotency or a lock are refused")
+		add(inspect.ForReplicaAcks, Failed, ifClaimIsLost, "calls with idempotency or a lock are refused")
 	} else {
-		add(redislink.ForReplicaAcks, Warning, ifClaimIsLost, "WithReplicaAcks cannot be used")
+		add(inspect.ForReplicaAcks, Warning, ifClaimIsLost, "WithReplicaAcks cannot be used")
 	}
-	add(redislink.ForMoves, Warning, nil, "the number of partitions cannot change")
-	add(redislink.ForPartitions, Warning, nil, "a new namespace cannot be given partitions, nor a move be finished")
-	add(redislink.ForHints, Warning, nil, "the servers cannot check its health and eviction policy in full")
+	add(inspect.ForMoves, Warning, nil, "the number of partitions cannot change")
+	add(inspect.ForPartitions, Warning, nil, "a new namespace cannot be given partitions, nor a move be finished")
+	add(inspect.ForHints, Warning, nil, "the servers cannot check its health and eviction policy in full")
 	switch {
 	case e.refused["eval"] != nil && e.refusalLike(keyDenied) == "":
 		return append(findings, e.untried(checkCommands))
@@ -112,7 +112,7 @@ func (e *examination) commands() (findings []Finding) {
 }
 
 func (e *examination) channel() Finding {
-	if names := e.denied(redislink.ForWaking); names != nil {
+	if names := e.denied(inspect.ForWaking); names != nil {
 		return found(checkChannel, Warning, "Redis refuses %s on %s, so duplicates and lock waiters only poll", upper(names), e.Channel()).
 			risks(nil, "add &%s +subscribe +publish to the user's ACL", e.Channel())
 	}

@@ -9,7 +9,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/protoguard/protoguard/internal/ground/duration"
-	"github.com/protoguard/protoguard/internal/redislink"
+	"github.com/protoguard/protoguard/internal/redislink/inspect"
 )
 
 const roundTripSamples = 5
@@ -17,10 +17,10 @@ const roundTripSamples = 5
 // An examination makes the checks of one master.
 type examination struct {
 	*doctor
-	*redislink.Master
+	*inspect.Master
 
 	info     serverInfo
-	refused  map[string]error // by the names of redislink.Needs
+	refused  map[string]error // by the names of inspect.Needs
 	lost     error            // why the master can be asked no more
 	findings []Finding
 }

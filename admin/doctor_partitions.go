@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/protoguard/protoguard/internal/redislink"
+	"github.com/protoguard/protoguard/internal/redislink/partition"
 )
 
 // A master with this much of its fair share of the partitions, in percent, gets a warning.
@@ -18,9 +19,9 @@ func (d *doctor) partitions(ctx context.Context) Finding {
 	p, err := within(ctx, d.opts.Timeout, d.Partitioning)
 	wanted := d.opts.Partitions
 	switch {
-	case errors.Is(err, redislink.ErrUnsearchable) && wanted != nil && *wanted > 0:
+	case errors.Is(err, partition.ErrUnsearchable) && wanted != nil && *wanted > 0:
 		return found(checkPartitions, Failed, "the servers do not start: %v", err).risks(ifCallsFail, "let the servers' user SCAN every master")
-	case errors.Is(err, redislink.ErrUnsearchable): // servers without partitions do not search
+	case errors.Is(err, partition.ErrUnsearchable): // servers without partitions do not search
 	case errors.Is(err, redislink.ErrUnsupported):
 		return found(checkPartitions, Failed, "all calls are refused, because %v", err).
 			risks(ifCallsFail, "restore the record, or use the release that wrote it")
@@ -28,9 +29,9 @@ func (d *doctor) partitions(ctx context.Context) Finding {
 		return found(checkPartitions, NotChecked, "reading their record, or searching a namespace that has none: %v", err).risks(ifCallsFail, checkAgain)
 	}
 	if p == nil { // the first server will record its number
-		p = redislink.NewPartitioning(0)
+		p = partition.New(0)
 		if wanted != nil {
-			p = redislink.NewPartitioning(*wanted)
+			p = partition.New(*wanted)
 		}
 	}
 	switch {

@@ -14,7 +14,7 @@ import (
 
 	"github.com/protoguard/protoguard/admin"
 	"github.com/protoguard/protoguard/interceptor"
-	"github.com/protoguard/protoguard/internal/redislink"
+	"github.com/protoguard/protoguard/internal/redislink/inspect"
 	"github.com/protoguard/protoguard/internal/testing/expect"
 	"github.com/protoguard/protoguard/internal/testing/redistest"
 )
@@ -154,17 +154,17 @@ func TestDoctorNamesEachDeniedCommand(t *testing.T) {
 		t.Helper()
 		return diagnose(t, asUser(t, server.Endpoint, rules, server), admin.DoctorOptions{Namespace: namespace})
 	}
-	for _, need := range redislink.Needs {
-		if need.For == redislink.ForCluster {
+	for _, need := range inspect.Needs {
+		if need.For == inspect.ForCluster {
 			continue
 		}
 		d, remedy := check("", "~* &* +@all -"+need.Name), "add +"+need.Name+" to"
 		switch need.For {
-		case redislink.ForScripts:
+		case inspect.ForScripts:
 			d.fails("scripting").has("scripting", admin.Failed, remedy)
-		case redislink.ForCalls:
+		case inspect.ForCalls:
 			d.fails("commands").has("commands", admin.Failed, remedy)
-		case redislink.ForWaking:
+		case inspect.ForWaking:
 			d.fails().has("channel", admin.Warning, "refuses "+strings.ToUpper(need.Name)+" on")
 		default:
 			d.fails().has("commands", admin.Warning, remedy)

@@ -8,6 +8,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/protoguard/protoguard/internal/redislink"
+	"github.com/protoguard/protoguard/internal/redislink/inspect"
 )
 
 // layoutFinding explains why a Cluster client could not list the masters, if Redis said why.
@@ -41,7 +42,7 @@ func (d *doctor) topology(ctx context.Context) Finding {
 
 	const remedy = "connect straight to one Redis, to Sentinels, or with a Cluster client: redis+cluster://"
 	for _, name := range []string{"eval", "del"} { // or the test could not delete its keys
-		if err := e.refused[name]; err != nil && !errors.Is(err, redislink.ErrElsewhere) {
+		if err := e.refused[name]; err != nil && !errors.Is(err, inspect.ErrElsewhere) {
 			return found(checkTopology, NotChecked, "the test of routing needs EVAL and DEL").risks(ifDataIsLost, checkAgain)
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/protoguard/protoguard/internal/redislink"
+	"github.com/protoguard/protoguard/internal/redislink/partition"
 )
 
 // Partitions is what a namespace has recorded of its partitions.
@@ -80,7 +81,7 @@ func (a *Admin) FinishPartitionMove(ctx context.Context, force bool) (Partitions
 
 func partitionsFrom(p *redislink.Partitioning, counts map[string]int, err error) (Partitions, error) {
 	switch {
-	case errors.Is(err, redislink.ErrConflict):
+	case errors.Is(err, partition.ErrConflict):
 		return Partitions{}, fail(ErrConflict, "%w", err)
 	case err != nil:
 		return Partitions{}, unavailable(err)

@@ -2,7 +2,6 @@ package redislink_test
 
 import (
 	"strings"
-	"sync"
 	"sync/atomic"
 	"testing"
 	"time"

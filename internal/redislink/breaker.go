@@ -6,6 +6,9 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"github.com/protoguard/protoguard/internal/redislink/deployment"
+	"github.com/protoguard/protoguard/internal/redislink/failure"
 )
 
 const (
@@ -72,7 +75,7 @@ func (l *lane) updateBreaker() (report func()) {
 		wasDown, took := l.down.Load() != nil, l.clock-p.started
 		report = l.applyProbe(p)
 		// No call is sent in an outage, so only probes can show that it goes on.
-		if report == nil && wasDown && p.err != nil && !errors.Is(p.err, errProbeAgain) {
+		if report == nil && wasDown && p.err != nil && !errors.Is(p.err, deployment.ErrTryAgain) {
 			report = func() { l.link.reporter.roundTrip(took, p.err) }
 		}
 	}
@@ -94,7 +97,7 @@ func (l *lane) applyProbe(p *probe) (report func()) {
 	link, down := l.link, l.down.Load() != nil
 	l.nextProbe = l.clock
 	switch {
-	case errors.Is(p.err, errProbeAgain):
+	case errors.Is(p.err, deployment.ErrTryAgain):
 		l.quiet = 0
 	case p.err == nil && (!down || !link.ready.Load() || l.clock-p.sent < link.opts.Timeout || p.sent == 0):
 		return l.closeBreaker()
@@ -104,7 +107,7 @@ func (l *lane) applyProbe(p *probe) (report func()) {
 		l.nextProbe += monitorInterval
 		return l.openBreaker(p.err)
 	default:
-		if l.failures++; down || l.failures >= breaksToOpen || l.failures >= refusalsToOpen && isReply(p.err) {
+		if l.failures++; down || l.failures >= breaksToOpen || l.failures >= refusalsToOpen && failure.IsReply(p.err) {
 			l.nextProbe += probeInterval
 			return l.openBreaker(p.err)
 		}
@@ -182,7 +185,7 @@ func (l *lane) closeBreaker() (report func()) {
 	switch {
 	case l.down.Swap(nil) != nil:
 		return func() { link.opts.Logger.Info("protoguard: Redis is available again") }
-	case isReply(cause) && !isFailover(cause):
+	case failure.IsReply(cause) && !isFailover(cause):
 		return func() { link.reporter.logFailure(cause) }
 	default:
 		return nil

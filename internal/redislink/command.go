@@ -1,12 +1,15 @@
 package redislink
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
 	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/protoguard/protoguard/internal/redislink/deployment"
 )
 
 // A request is one run of a script, for the jobs of one program in one slot.
@@ -76,27 +79,38 @@ func (c *command) cmd(ctx context.Context) once {
 	return once{cmd}
 }
 
-// A sink takes commands: a client, or one connection.
-type sink interface {
-	Process(ctx context.Context, cmd redis.Cmder) error
-	Pipeline() redis.Pipeliner
-}
-
 // send runs the flight's commands, in one round trip for each node.
 func (s *shared) send(f *flight) {
-	var client sink = s.client
-	if f.class == large && s.single != nil && !s.wrapped { // the client's timeouts ignore size
-		client = s.single.WithTimeout(s.allowance(f))
+	switch d := s.redis; {
+	case f.class == large && d.Single != nil && !d.Wrapped: // the client's timeouts ignore size
+		s.exchange(s.sending, d.Single.WithTimeout(s.allowance(f)), f.commands)
+	case !slices.ContainsFunc(f.commands, func(c *command) bool { return c.durable }) || !d.RoutesByKey():
+		s.exchange(s.sending, d.Client, f.commands)
+	case d.Cluster != nil:
+		s.sendToMasters(f)
+	default:
+		s.sendToHiddenMaster(f)
 	}
-	if s.cluster == nil || !slices.ContainsFunc(f.commands, func(c *command) bool { return c.durable }) {
-		s.exchange(s.sending, client, f.commands)
-		return
+}
+
+// sendToHiddenMaster is sendToMasters for a hidden client. A lane's commands share a
+// master, unless slots have just moved. Redis then redirects some, and their callers ask again.
+func (s *shared) sendToHiddenMaster(f *flight) {
+	err := s.redis.OnMaster(s.sending, f.commands[0].slot, func(master deployment.Conn) error {
+		s.exchange(s.sending, master, f.commands)
+		return nil
+	})
+	for _, c := range f.commands {
+		c.err = cmp.Or(c.err, err)
 	}
-	// WAIT has no key, so on Cluster it must be sent to the master by hand.
+}
+
+// sendToMasters picks each command's master, since the WAIT behind it has no key to be routed by.
+func (s *shared) sendToMasters(f *flight) {
 	byMaster := map[*redis.Client][]*command{}
 	for _, c := range f.commands {
 		var master *redis.Client
-		if master, c.err = s.node(s.sending, c.slot); c.err == nil {
+		if master, c.err = s.redis.Node(s.sending, c.slot); c.err == nil {
 			byMaster[master] = append(byMaster[master], c)
 		}
 	}
@@ -105,7 +119,7 @@ func (s *shared) send(f *flight) {
 	}
 }
 
-func (s *shared) exchange(ctx context.Context, client sink, commands []*command) {
+func (s *shared) exchange(ctx context.Context, client deployment.Conn, commands []*command) {
 	if c := commands[0]; len(commands) == 1 && !c.durable {
 		cmd := c.cmd(ctx)
 		if c.err = client.Process(ctx, cmd); c.err == nil {

@@ -74,7 +74,7 @@ func (s *shared) askReceipt(ctx context.Context, c *command) (string, error) {
 	}
 	answered := make(chan answer, 1) // go-redis's reads ignore ctx, and Close must not wait for them
 	go func() {
-		reply, err := s.client.Eval(ctx, doubtLua, []string{c.receipt}, string(c.number[:]), longReceiptLife.Milliseconds()).Text()
+		reply, err := s.redis.Client.Eval(ctx, doubtLua, []string{c.receipt}, string(c.number[:]), longReceiptLife.Milliseconds()).Text()
 		answered <- answer{reply, err}
 	}()
 	select {

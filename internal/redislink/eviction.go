@@ -12,6 +12,8 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/protoguard/protoguard/internal/ground/retry"
+	"github.com/protoguard/protoguard/internal/redislink/deployment"
+	"github.com/protoguard/protoguard/internal/redislink/failure"
 )
 
 const evictionPoll = time.Second
@@ -53,10 +55,10 @@ func (s *shared) CheckEviction(ctx context.Context) error {
 }
 
 // OpenUnlessEvicting is [Open] for a store whose keys must last. It waits briefly for Redis,
-// and fails if that evicts. Whoever passes a Link makes that check, or has no need of it.
+// and fails if that evicts.
 func OpenUnlessEvicting(client redis.UniversalClient, opts Options, allowEviction bool) (*Link, error) {
 	l, err := Open(client, opts)
-	if _, shared := client.(*Link); err != nil || shared || allowEviction {
+	if err != nil || allowEviction {
 		return l, err
 	}
 	ctx, cancel := l.Briefly()
@@ -113,7 +115,7 @@ func (s *shared) warnOfEviction() {
 		if redis.IsPermissionError(err) {
 			s.opts.Logger.Warn("protoguard: cannot see whether Redis evicts keys; add +info to the user's ACL", "error", err)
 		}
-		if err == nil || isReply(err) {
+		if err == nil || failure.IsReply(err) {
 			return
 		}
 	}
@@ -143,7 +145,7 @@ func (m memorySettings) refusal() error {
 // readMemorySettings visits all masters at once. It reads INFO, because hosted services
 // disable CONFIG, and one section at a time, as Redis 6.2 needs.
 func (s *shared) readMemorySettings(visit func(memorySettings)) error {
-	return s.ForEachMaster(s.life, func(ctx context.Context, node redis.UniversalClient) error {
+	read := func(ctx context.Context, node deployment.Conn) error {
 		memory := redis.NewInfoCmd(ctx, "info", "memory")
 		if err := node.Process(ctx, memory); err != nil {
 			return err
@@ -157,5 +159,10 @@ func (s *shared) readMemorySettings(visit func(memorySettings)) error {
 		}
 		visit(m)
 		return err
-	})
+	}
+	err := s.redis.ForEachMaster(s.life, read)
+	if s.redis.Cluster == nil && s.redis.RoutesByKey() && redis.IsPermissionError(err) { // WATCH is denied, and any one node is better than none
+		return read(s.life, s.redis.Client)
+	}
+	return err
 }

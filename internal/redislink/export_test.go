@@ -25,7 +25,7 @@ func (l *Link) PrepareInline() bool {
 // FillQueue queues calls of p that nobody waits for until the first lane refuses
 // one, and returns their number.
 func (l *Link) FillQueue(p *Procedure) (n int) {
-	key := "{" + l.opts.Namespace + "}"
+	key := "{" + l.Namespace() + "}"
 	for ; n < 2*maxQueued; n++ {
 		j := &job{
 			Route: Route{Weight: 1}, program: p.batcher.program, op: &invocation{Call: Call{Keys: []string{key}}},
@@ -37,16 +37,3 @@ func (l *Link) FillQueue(p *Procedure) (n int) {
 	}
 	return n
 }
-
-// AgeReading makes the link's reading of the record of partitions too old to use.
-func (l *Link) AgeReading() {
-	aged := *l.partitions.latest.Load()
-	aged.asked -= maxReadingAge + 1
-	l.partitions.latest.Store(&aged)
-}
-
-// RecordKey returns the key of the record of partitions.
-func (l *Link) RecordKey() string { return l.partitions.keys[0] }
-
-// HasReading reports whether the link has read that record.
-func (l *Link) HasReading() bool { return l.partitions.latest.Load() != nil }

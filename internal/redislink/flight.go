@@ -77,9 +77,14 @@ func (f *flight) repeat(commands []*command) *flight {
 	return next
 }
 
-// A serial is a script's first argument. go-redis marshals it as it writes the
-// command, after any handshake, and through any wrapper. That is how the link
-// knows whether it is waiting for Redis or for a connection.
+// A serial is a script's first argument. go-redis marshals it as it writes the command,
+// after any handshake, and through any wrapper. That is how the link knows whether it
+// is waiting for Redis or for a connection, and so tells an outage from a busy pool.
+//
+// go-redis has no other sign of that moment. Its hooks and its Limiter run before a connection
+// is taken from the pool, and OnConnect is the user's to set. Should it ever marshal sooner, a
+// flight would count as written too early: it could then no longer be withdrawn, and a slow
+// handshake would look like an outage, but nothing would run twice.
 type serial struct {
 	text   serialText
 	flight *flight

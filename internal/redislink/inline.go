@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
+	"github.com/redis/go-redis/v9/maintnotifications"
 )
 
 // Handing a lone call to a sender and back wakes two threads, which on loopback
@@ -14,7 +15,7 @@ import (
 // timeout. If that fails, a sender repeats the command.
 
 const (
-	inlineTimeout = 25 * time.Millisecond
+	maxInlineTimeout = 25 * time.Millisecond
 	// After a reply this slow, a lone caller leaves its next call to a sender.
 	slowReply = 2 * time.Millisecond
 	// The client cannot renew or move a connection while it is pinned.
@@ -30,25 +31,37 @@ type pin struct {
 	inUse, expired bool
 }
 
+func (s *shared) inlineTimeout() time.Duration { return min(maxInlineTimeout, s.opts.Timeout/8) }
+
+// canPin reports whether a client that has connected has a connection to spare, and will keep to its
+// timeout. A server's maintenance notice replaces that by a long one, and only a context's deadline then holds.
+func canPin(opts *redis.Options) bool {
+	notices := opts.MaintNotificationsConfig
+	return opts.PoolSize >= minPoolToPin && (opts.MaxActiveConns == 0 || opts.MaxActiveConns >= minPoolToPin) &&
+		(opts.ContextTimeoutEnabled || opts.Protocol == 2 || notices == nil || notices.Mode == maintnotifications.ModeDisabled)
+}
+
 // sendPinned sends a lone call to a prompt Redis, and keeps the connection that
 // it travelled on. For any other flight it reports false.
 func (s *sender) sendPinned(f *flight) bool {
 	link := s.link
-	if link.single == nil || link.wrapped || f.class != small || !f.alone || len(f.commands[0].jobs) > 1 {
+	if link.redis.Single == nil || link.redis.Wrapped || f.class != small || !f.alone || f.attempt > 0 || len(f.commands[0].jobs) > 1 {
 		return false
 	}
 	s.mu.Lock()
-	wanted := s.pin == nil && s.window.base > 0 && s.window.latency < slowReply
+	wanted := s.pin == nil && !s.unpinnable && s.window.base > 0 && s.window.latency < slowReply
 	s.mu.Unlock()
-	opts := link.single.Options()
-	if !wanted || opts.PoolSize < minPoolToPin || opts.MaxActiveConns > 0 && opts.MaxActiveConns < minPoolToPin {
+	if !wanted {
 		return false
 	}
-	// The copy has options of its own. A context's deadline, unlike the socket
-	// timeout, also holds after a maintenance notice from the server.
-	own := link.single.WithTimeout(opts.ReadTimeout)
-	own.Options().ContextTimeoutEnabled = true
-	p := &pin{conn: own.Conn()}
+	hasty := link.redis.Single.WithTimeout(link.inlineTimeout())
+	if !canPin(hasty.Options()) {
+		s.mu.Lock()
+		s.unpinnable = true
+		s.mu.Unlock()
+		return false
+	}
+	p := &pin{conn: hasty.Conn()}
 	link.exchange(link.sending, p.conn, f.commands)
 
 	s.mu.Lock()
@@ -92,7 +105,7 @@ func (l *lane) borrow(j *job, c class) *sender {
 	return s
 }
 
-// A deadline is a context for go-redis to set a socket's deadline by. It needs no timer.
+// A deadline is a context by which a client with ContextTimeoutEnabled sets its socket's deadline. It needs no timer.
 type deadline struct {
 	context.Context
 	at time.Time
@@ -106,7 +119,7 @@ func (s *sender) attempt() {
 	f, p := s.flight, s.pinned
 	began := f.commands[0].jobs[0].queued
 	s.encode(f)
-	limit := began + min(inlineTimeout, s.link.opts.Timeout/8)
+	limit := began + s.link.inlineTimeout()
 	s.link.exchange(&deadline{context.Background(), epoch.Add(limit)}, p.conn, f.commands)
 	good := f.commands[0].err == nil && sinceEpoch()-began < slowReply
 	next, ok := s.finish(f, began)

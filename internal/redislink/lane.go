@@ -26,6 +26,7 @@ type lane struct {
 	// While a connection is being made, only this many are known to be ready.
 	connections int
 	pin         *pin
+	unpinnable  bool // the client's options allow no pin
 	watchdog
 }
 

@@ -6,12 +6,9 @@ package redislink
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"net/url"
-	"reflect"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -22,11 +19,13 @@ import (
 	"github.com/protoguard/protoguard/internal/ground/keyhash"
 	"github.com/protoguard/protoguard/internal/ground/retry"
 	"github.com/protoguard/protoguard/internal/ground/wake"
+	"github.com/protoguard/protoguard/internal/redislink/deployment"
+	"github.com/protoguard/protoguard/internal/redislink/partition"
 )
 
 // Defaults for the zero [Options].
 const (
-	DefaultNamespace = "pg"
+	DefaultNamespace = deployment.DefaultNamespace
 	DefaultTimeout   = 250 * time.Millisecond
 )
 
@@ -35,6 +34,8 @@ const (
 	queueTimeouts = 20
 	// The fate of further commands in doubt stays unknown.
 	maxRetries = 10_000
+	// No check at start-up waits longer for Redis.
+	maxJoinWait = 5 * time.Second
 )
 
 // Options holds what the stores' RedisOptions have in common, and they document it.
@@ -57,19 +58,17 @@ type Link struct {
 }
 
 type shared struct {
-	client redis.UniversalClient
-	inner
-	opts       Options
-	handles    atomic.Int32
-	retries    *retry.Pool
-	reporter   reporter
-	listeners  listeners
-	partitions partitions
-	eviction   evictionWatch
+	*partition.Record
+	redis     *deployment.Deployment
+	opts      Options
+	handles   atomic.Int32
+	retries   *retry.Pool
+	reporter  reporter
+	listeners listeners
+	eviction  evictionWatch
 
-	ready     atomic.Bool              // the topology is known
-	slotted   atomic.Bool              // a script's keys must share a slot
-	slotNodes [slotCount]atomic.Uint32 // index into lanes; 0 until the layout is known
+	ready     atomic.Bool                         // the topology is known
+	slotNodes [deployment.SlotCount]atomic.Uint32 // index into lanes; 0 until the layout is known
 	lanes     [maxNodes]lane
 
 	warming   atomic.Int32 // connections that are being made ahead of the calls
@@ -85,12 +84,9 @@ type shared struct {
 // Open links to client without waiting for Redis. If client is itself a Link,
 // the result shares everything with it, and opts is ignored.
 func Open(client redis.UniversalClient, opts Options) (*Link, error) {
-	if isNil(client) {
-		return nil, errNilClient
-	}
 	if c, ok := client.(*Link); ok {
 		c.handles.Add(1)
-		return &Link{UniversalClient: c.client, shared: c.shared}, nil
+		return &Link{UniversalClient: c.UniversalClient, shared: c.shared}, nil
 	}
 	if opts.Timeout < 0 {
 		return nil, fmt.Errorf("the store timeout is negative: %v", opts.Timeout)
@@ -98,19 +94,19 @@ func Open(client redis.UniversalClient, opts Options) (*Link, error) {
 	if opts.Replicas < 0 {
 		return nil, fmt.Errorf("the number of replicas to wait for is negative: %d", opts.Replicas)
 	}
-	if opts.Partitions < 0 || opts.Partitions > MaxPartitions {
-		return nil, fmt.Errorf("the number of partitions is %d, want 0 to %d", opts.Partitions, MaxPartitions)
+	if opts.Partitions < 0 || opts.Partitions > partition.Max {
+		return nil, fmt.Errorf("the number of partitions is %d, want 0 to %d", opts.Partitions, partition.Max)
 	}
-	opts.Namespace = escapeNamespace(opts.Namespace)
 	opts.Timeout = min(cmp.Or(opts.Timeout, DefaultTimeout), 24*time.Hour) // so that its multiples fit
 	opts.Logger = cmp.Or(opts.Logger, slog.Default())
-
-	s := &shared{client: client, opts: opts, retries: retry.NewPool()}
-	s.reporter.logger = opts.Logger
-	s.listeners.topics = wake.Topics[string]{}
-	if err := s.unwrap(); err != nil {
+	d, err := deployment.New(client, opts.Namespace, opts.Logger)
+	if err != nil {
 		return nil, err
 	}
+
+	s := &shared{redis: d, opts: opts, retries: retry.NewPool()}
+	s.reporter.logger = opts.Logger
+	s.listeners.topics = wake.Topics[string]{}
 	s.life, s.stop = context.WithCancel(context.Background())
 	s.sending, s.stopSending = context.WithCancel(context.Background())
 	s.handles.Store(1)
@@ -123,17 +119,6 @@ func Open(client redis.UniversalClient, opts Options) (*Link, error) {
 	l := &Link{UniversalClient: client, shared: s}
 	l.openPartitions()
 	return l, nil
-}
-
-var errNilClient = errors.New("the Redis client is nil")
-
-func isNil(client redis.UniversalClient) bool {
-	v := reflect.ValueOf(client)
-	return !v.IsValid() || v.Kind() == reflect.Pointer && v.IsNil()
-}
-
-func escapeNamespace(name string) string {
-	return url.QueryEscape(cmp.Or(strings.TrimSpace(name), DefaultNamespace))
 }
 
 // Close releases the handle, never the user's client. The last handle waits
@@ -175,16 +160,19 @@ func (s *shared) Replicas() int { return s.opts.Replicas }
 // Logger returns the logger in force.
 func (s *shared) Logger() *slog.Logger { return s.opts.Logger }
 
-// Prefix returns "<namespace>:<kind>:<name>:". The name is escaped, so it can
-// neither pass for another name nor hold a hash tag.
-func (s *shared) Prefix(kind, name string) string {
-	return s.opts.Namespace + ":" + kind + ":" + url.QueryEscape(name) + ":"
-}
+// Namespace returns the namespace as the user gave it.
+func (s *shared) Namespace() string { return s.redis.Namespace.Name() }
+
+// Prefix returns "<namespace>:<kind>:<name>:", with the name escaped.
+func (s *shared) Prefix(kind, name string) string { return s.redis.Namespace.Prefix(kind, name) }
+
+// SettingKey returns the key of something that a namespace has once. All lie in one slot.
+func (s *shared) SettingKey(name string) string { return s.redis.Namespace.SettingKey(name) }
 
 // Key returns the Prefix followed by the id.
 func (s *shared) Key(kind, name string, id keyhash.ID) string {
 	key := make([]byte, 0, 96)
-	for _, part := range [...]string{s.opts.Namespace, kind, url.QueryEscape(name)} {
+	for _, part := range [...]string{string(s.redis.Namespace), kind, url.QueryEscape(name)} {
 		key = append(append(key, part...), ':')
 	}
 	return string(id.Append(key))

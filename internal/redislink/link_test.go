@@ -1,10 +1,8 @@
 package redislink_test
 
 import (
-	"context"
 	"errors"
 	"testing"
-	"time"
 
 	"github.com/redis/go-redis/v9"
 	"go.uber.org/goleak"

@@ -17,8 +17,6 @@ type listeners struct {
 	topics    wake.Topics[string]
 }
 
-func (s *shared) wakeChannel() string { return s.opts.Namespace + ":wake1" }
-
 // Listen delivers the payloads that scripts pass to notify for topic, until stop
 // is called. Delivery is lossy, so poll slowly too. An empty payload follows each
 // (re)subscription, when something may have been missed.
@@ -30,7 +28,7 @@ func (s *shared) Listen(topic string) (wake <-chan string, stop func()) {
 }
 
 func (s *shared) relay() {
-	sub := s.client.Subscribe(s.life, s.wakeChannel())
+	sub := s.redis.Client.Subscribe(s.life, s.redis.Namespace.Channel())
 	context.AfterFunc(s.life, func() { _ = sub.Close() })
 	w := &s.listeners
 	for event := range sub.ChannelWithSubscriptions() {

@@ -3,8 +3,6 @@ package redislink
 import (
 	"time"
 
-	"github.com/redis/go-redis/v9"
-
 	"github.com/protoguard/protoguard/internal/ground/retry"
 )
 
@@ -23,7 +21,7 @@ func (s *shared) monitor() {
 	nodes := map[string]uint32{}
 	refresh := func() (again bool) {
 		// A plain client has one connection pool, whatever stands behind it.
-		return !s.ready.Load() || s.single == nil && s.slotted.Load() && s.mapSlots(nodes)
+		return !s.ready.Load() || s.redis.Single == nil && s.Clustered() && s.mapSlots(nodes)
 	}
 	again := refresh()
 	s.warming.Add(-1)
@@ -36,22 +34,17 @@ func (s *shared) monitor() {
 // fails does not hold up the rest. go-redis still routes every command, so a
 // stale map costs only that isolation. It reports false if there is no Cluster.
 func (s *shared) mapSlots(nodes map[string]uint32) bool {
-	ranges, err := s.client.ClusterSlots(s.life).Result() // Redis 6.2 has no CLUSTER SHARDS
-	if err != nil {
-		return !redis.HasErrorPrefix(err, "This instance has cluster support disabled")
-	}
-	for _, r := range ranges {
-		if len(r.Nodes) == 0 {
-			continue
-		}
-		addr := r.Nodes[0].Addr
+	masters, err := s.redis.SlotsByMaster(s.life)
+	for addr, ranges := range masters {
 		if nodes[addr] == 0 {
 			nodes[addr] = uint32(len(nodes)%(maxNodes-1) + 1)
-			s.connect(r.Start)
+			s.connect(ranges[0].Start)
 		}
-		for slot := r.Start; slot <= r.End; slot++ {
-			s.slotNodes[slot].Store(nodes[addr])
+		for _, r := range ranges {
+			for slot := r.Start; slot <= r.End; slot++ {
+				s.slotNodes[slot].Store(nodes[addr])
+			}
 		}
 	}
-	return true
+	return err != nil || masters != nil
 }

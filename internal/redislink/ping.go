@@ -29,7 +29,7 @@ func (l *lane) startPing() {
 	ctx, stop := context.WithCancel(l.link.life)
 	p := &ping{stop: stop, heard: l.clock}
 	l.ping = p
-	if l.link.single == nil && l.link.cluster == nil {
+	if l.link.redis.Single == nil && l.link.redis.Cluster == nil {
 		return // a wrapper hides the address, so the ping stays unanswered
 	}
 	l.link.goroutines.Go(func() {
@@ -85,7 +85,7 @@ func (l *lane) keepPinging(ctx context.Context, p *ping) error {
 
 // dial connects to the lane's node as the client would.
 func (l *lane) dial(ctx context.Context) (net.Conn, error) {
-	if cluster := l.link.cluster; cluster != nil && l.index == 0 { // the client may not know the masters yet
+	if cluster := l.link.redis.Cluster; cluster != nil && l.index == 0 { // the client may not know the masters yet
 		if opts := cluster.Options(); len(opts.Addrs) > 0 {
 			dial := opts.Dialer
 			if dial == nil {
@@ -94,7 +94,7 @@ func (l *lane) dial(ctx context.Context) (net.Conn, error) {
 			return dial(ctx, "tcp", opts.Addrs[rand.N(len(opts.Addrs))])
 		}
 	}
-	node, err := l.link.node(ctx, l.anySlot())
+	node, err := l.link.redis.Node(ctx, l.anySlot())
 	if err != nil {
 		return nil, err
 	}

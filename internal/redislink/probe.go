@@ -4,6 +4,9 @@ import (
 	"math/rand/v2"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/protoguard/protoguard/internal/redislink/deployment"
+	"github.com/protoguard/protoguard/internal/redislink/failure"
 )
 
 // The probe writes a receipt, so it fails on a read-only or full server too.
@@ -26,7 +29,7 @@ func (l *lane) sendProbe() {
 		if l.link.ready.Load() {
 			err = l.link.writeReceipt(&p.flight, l.anySlot())
 		} else {
-			err = l.link.checkRouting(l.link.life, &p.flight)
+			err = l.link.redis.TryRouting(l.link.life, l.link.redis.TrialKeys(), &serial{text: l.link.newReceipts().next(), flight: &p.flight})
 		}
 		l.mu.Lock()
 		defer l.mu.Unlock()
@@ -42,20 +45,20 @@ func (s *shared) writeReceipt(f *flight, slot int) error {
 	r := s.newReceipts()
 	cmd := redis.NewStringCmd(s.life, "eval", probeScript.source, 1, r.key(slot), &serial{text: r.next(), flight: f})
 	cmd.SetFirstKeyPos(argKeys)
-	node, err := s.node(s.life, slot)
+	node, err := s.redis.Node(s.life, slot)
 	switch {
 	case err != nil:
-	case node == nil || s.wrapped:
-		if err = s.client.Process(s.life, cmd); err == nil {
+	case node == nil || s.redis.Wrapped:
+		if err = s.redis.Client.Process(s.life, cmd); err == nil {
 			err = cmd.Err()
 		}
 	default: // each dead connection in the pool would take the client's read timeout to find
 		err = node.WithTimeout(2*s.opts.Timeout).Process(s.life, once{cmd})
 	}
 	if err != nil {
-		s.reloadLayout()
+		s.redis.ReloadLayout(s.life)
 	}
-	if isMigration(err) { // the node has answered, and only this slot is elsewhere
+	if failure.IsMigration(err) { // the node has answered, and only this slot is elsewhere
 		return nil
 	}
 	return err
@@ -67,9 +70,9 @@ func (l *lane) anySlot() int {
 	if !l.link.Clustered() {
 		return 0
 	}
-	first := rand.N(slotCount)
-	for i := range slotCount {
-		if slot := (first + i) % slotCount; l.link.slotNodes[slot].Load() == l.index {
+	first := rand.N(deployment.SlotCount)
+	for i := range deployment.SlotCount {
+		if slot := (first + i) % deployment.SlotCount; l.link.slotNodes[slot].Load() == l.index {
 			return slot
 		}
 	}

@@ -83,7 +83,7 @@ type invocation struct {
 // array of strings; now is Redis's time in microseconds. It may use what
 // prelude.lua defines, and return true as well for [Sequel.IfGranted].
 func (l *Link) NewProcedure(lua string) *Procedure {
-	channel := l.wakeChannel()
+	channel := l.redis.Namespace.Channel()
 	return &Procedure{link: l.shared, lua: lua, batcher: NewBatcher(l, Program[*invocation]{
 		Lua: "local MOVED = '" + Moved + "'\n" + preludeLua + "\n" + lua + "\n" + procedureLua,
 		Encode: func(calls []*invocation, keys []string, args []any) ([]string, []any) {

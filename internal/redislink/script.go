@@ -1,7 +1,6 @@
 package redislink
 
 import (
-	"crypto/rand"
 	_ "embed"
 	"strconv"
 	"strings"
@@ -33,15 +32,10 @@ type receipts struct {
 }
 
 func (s *shared) newReceipts() *receipts {
-	return &receipts{link: s, base: s.opts.Namespace + ":t1:" + rand.Text()[:20]}
+	return &receipts{link: s, base: s.redis.Namespace.NewReceiptKey()}
 }
 
-func (r *receipts) key(slot int) string {
-	if r.link.Clustered() {
-		return r.base + slotTags()[slot]
-	}
-	return r.base
-}
+func (r *receipts) key(slot int) string { return r.link.redis.InSlot(r.base, slot) }
 
 // A serialText has 13 digits, the width that receipt.lua cuts off.
 type serialText [13]byte

@@ -6,6 +6,8 @@ import (
 	"runtime"
 	"slices"
 	"time"
+
+	"github.com/protoguard/protoguard/internal/redislink/failure"
 )
 
 // After this many copies, a command that Redis refuses, or a large one whose
@@ -161,12 +163,12 @@ func (s *sender) complete(f *flight) bool {
 func (s *sender) finish(f *flight, began time.Duration) (next *flight, ok bool) {
 	now, written := sinceEpoch(), f.writtenAt() > 0
 	var done, again []*command
-	var failure error
+	var firstErr error
 	answered := false
 	for i, c := range f.commands {
-		answered = answered || c.err == nil || isReply(c.err)
-		if c.err != nil && !isNoScript(c.err) && !isMigration(c.err) {
-			failure = cmp.Or(failure, c.err)
+		answered = answered || c.err == nil || failure.IsReply(c.err)
+		if c.err != nil && !isNoScript(c.err) && !failure.IsMigration(c.err) {
+			firstErr = cmp.Or(firstErr, c.err)
 		}
 		switch {
 		case c.err != nil && s.shouldRepeat(f, c):
@@ -181,7 +183,7 @@ func (s *sender) finish(f *flight, began time.Duration) (next *flight, ok bool) 
 	s.mu.Lock()
 	state := f.state
 	if answered {
-		s.answered(f, now, failure == nil)
+		s.answered(f, now, firstErr == nil)
 	}
 	if state == active && len(again) == 0 {
 		s.flight, f.state, f.jobs = f, finished, nil
@@ -194,12 +196,12 @@ func (s *sender) finish(f *flight, began time.Duration) (next *flight, ok bool) 
 	s.mu.Unlock()
 
 	if state == active {
-		s.link.reporter.roundTrip(now-began, failure)
-		if failure != nil {
-			s.suspect(failure)
+		s.link.reporter.roundTrip(now-began, firstErr)
+		if firstErr != nil {
+			s.suspect(firstErr)
 		}
 		if slices.ContainsFunc(f.commands, func(c *command) bool { return c.err != nil && !isNoScript(c.err) }) {
-			s.link.reloadLayout()
+			s.link.redis.ReloadLayout(s.link.life)
 		}
 	}
 	if state == active || state == abandoned {
@@ -219,9 +221,9 @@ func (s *sender) shouldRepeat(f *flight, c *command) bool {
 		return true
 	case s.link.life.Err() != nil:
 		return false
-	case isMigration(c.err): // only its own receipt can say whether an earlier copy ran
+	case failure.IsMigration(c.err): // only its own receipt can say whether an earlier copy ran
 		return c.inDoubt
-	case isReply(c.err):
+	case failure.IsReply(c.err):
 		return isFailover(c.err) && f.attempt+1 < maxRefusedCopies
 	default: // the watchdog says when to stop
 		return f.class != large || f.attempt+1 < maxLargeCopies
@@ -233,10 +235,10 @@ func (f *flight) retry(failed []*command, written bool) *flight {
 	next := f.repeat(failed)
 	for i, c := range next.commands {
 		err := failed[i].err
-		c.inDoubt = c.inDoubt || written && !isReply(err)
+		c.inDoubt = c.inDoubt || written && !failure.IsReply(err)
 		if next.inDoubt = next.inDoubt || c.inDoubt; isNoScript(err) {
 			c.sendSource()
-		} else if f.attempt > 0 || isReply(err) {
+		} else if f.attempt > 0 || failure.IsReply(err) {
 			next.pause = min(firstPause<<min(2*f.attempt, 8), lastPause)
 		}
 	}
@@ -246,7 +248,7 @@ func (f *flight) retry(failed []*command, written bool) *flight {
 // deliver answers a command's callers.
 func (s *sender) deliver(c *command, written bool) {
 	err, fate := c.err, NeverRan
-	c.inDoubt = c.inDoubt || err != nil && written && !isReply(err)
+	c.inDoubt = c.inDoubt || err != nil && written && !failure.IsReply(err)
 	switch {
 	case err == nil:
 		if err, fate = c.decode(c.reply), Ran; err != nil {
@@ -255,13 +257,13 @@ func (s *sender) deliver(c *command, written bool) {
 		if trouble := cmp.Or(err, c.unacknowledged); trouble != nil {
 			s.link.reporter.logFailure(trouble)
 		}
-	case !isReply(err):
-		err = overloaded("its connection broke: " + err.Error())
+	case !failure.IsReply(err):
+		err = failure.Overloaded("its connection broke: " + err.Error())
 	case c.inDoubt:
-	case isMigration(err):
+	case failure.IsMigration(err):
 		err = notSent(errMigrating)
-	case isCrossSlot(err):
-		s.link.slotted.Store(true)
+	case failure.IsCrossSlot(err):
+		s.link.redis.SetClustered()
 		err = notSent(errResharded)
 	case isRefusal(err):
 		err = notSent(err)

@@ -13,7 +13,7 @@ import (
 
 	"github.com/protoguard/protoguard/admin"
 	"github.com/protoguard/protoguard/interceptor"
-	"github.com/protoguard/protoguard/internal/redislink"
+	"github.com/protoguard/protoguard/internal/redislink/inspect"
 	"github.com/protoguard/protoguard/internal/testing/expect"
 	"github.com/protoguard/protoguard/internal/testing/redistest"
 	"github.com/protoguard/protoguard/internal/testing/rig"
@@ -41,13 +41,13 @@ func TestDocumentedACLIsTheListOfNeeds(t *testing.T) {
 			documented = append(documented, name)
 		}
 	}
-	needed := slices.Clone(redislink.ClientNeeds)
-	for _, need := range redislink.Needs {
+	needed := slices.Clone(inspect.ClientNeeds)
+	for _, need := range inspect.Needs {
 		needed = append(needed, need.Name)
 	}
 	slices.Sort(documented)
 	slices.Sort(needed)
-	expect.Equal(t, "the ACL in docs/redis.md, against redislink.Needs", documented, needed)
+	expect.Equal(t, "the ACL in docs/redis.md, against inspect.Needs", documented, needed)
 }
 
 // Some commands lie on paths too rare for the test below to take.
@@ -61,8 +61,8 @@ func TestNeedsHasEveryScriptsCommands(t *testing.T) {
 			source, err := os.ReadFile(script)
 			expect.NoError(t, err)
 			for _, match := range command.FindAllStringSubmatch(string(source), -1) {
-				if found++; !slices.ContainsFunc(redislink.Needs, func(n redislink.Need) bool { return strings.EqualFold(n.Name, match[1]) }) {
-					t.Errorf("%s calls %s, which redislink.Needs lacks", script, match[1])
+				if found++; !slices.ContainsFunc(inspect.Needs, func(n inspect.Need) bool { return strings.EqualFold(n.Name, match[1]) }) {
+					t.Errorf("%s calls %s, which inspect.Needs lacks", script, match[1])
 				}
 			}
 		}

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 
@@ -97,7 +98,11 @@ func TestAUsedNamespaceNeverPassesForANewOne(t *testing.T) {
 		expect.Equal(t, "records", client.Keys(t.Context(), "*"+redistest.PartitionsRecord+"*").Val(), []string{})
 	})
 	t.Run("a wrapper hides the masters", func(t *testing.T) {
-		client := wrappers["hidden"](t, redistest.Shared(t, "cluster").Client(t))
-		wantNoStart(t, client, methods, append(six, ownNamespace(t)), "redis.ClusterClient")
+		client := redistest.Shared(t, "cluster").Client(t)
+		for range 6 { // each namespace has one key, on any master
+			namespace := redistest.Namespace(t)
+			expect.NoError(t, client.Set(t.Context(), namespace+":r1:a:hash", "", time.Hour).Err())
+			wantNoStart(t, wrappers["hidden"](t, client), methods, append(six, interceptor.WithNamespace(namespace)), "it has 0, and this process is set to 6")
+		}
 	})
 }

@@ -64,10 +64,9 @@ func TestWrappedClientsWork(t *testing.T) {
 func TestWrappedClusterClientsWaitForTheRightReplicas(t *testing.T) {
 	t.Parallel()
 	cluster := redistest.StartCluster(t, redistest.WithReplicas())
-	for _, name := range []string{"embedded", "auto-pipelined"} {
+	for _, name := range []string{"embedded", "hidden", "auto-pipelined"} {
 		wantExact(t, func() redis.UniversalClient { return wrappers[name](t, cluster.Client(t)) }, interceptor.WithReplicaAcks(1))
 	}
-	wantRefusal(t, wrappers["hidden"](t, cluster.Client(t)), "pass the redis.ClusterClient", interceptor.WithReplicaAcks(1))
 }
 
 func TestSentinelsBehindAClusterClientWork(t *testing.T) {

@@ -1,4 +1,7 @@
-package redislink
+// Package partition spreads a namespace's keys over a fixed number of hash tags, so that a
+// batch on a Cluster needs few scripts. A [Partitioning] names the tags. The [Record] in Redis
+// says which one is in force, and moves keys when the number changes.
+package partition
 
 import (
 	"fmt"
@@ -8,10 +11,12 @@ import (
 	"time"
 
 	"github.com/cespare/xxhash/v2"
+
+	"github.com/protoguard/protoguard/internal/redislink/deployment"
 )
 
-// MaxPartitions is one for each slot.
-const MaxPartitions = slotCount
+// Max is the most partitions: one for each slot.
+const Max = deployment.SlotCount
 
 // A Partitioning says which hash tag a namespace's keys end in. It is immutable.
 type Partitioning struct {
@@ -35,8 +40,8 @@ type Move struct {
 	tags []string
 }
 
-// NewPartitioning returns that of a new namespace with n partitions.
-func NewPartitioning(n int) *Partitioning {
+// New returns the Partitioning of a new namespace with n partitions.
+func New(n int) *Partitioning {
 	return &Partitioning{Partitions: n, tags: partitionTags(n)}
 }
 
@@ -61,11 +66,11 @@ func pickTag(tags []string, hash uint32) string {
 func partitionTags(n int) []string {
 	tags, partitionAt := make([]string, n), map[int]int{}
 	for i := range n {
-		partitionAt[(2*i+1)*slotCount/(2*n)] = i
+		partitionAt[(2*i+1)*deployment.SlotCount/(2*n)] = i
 	}
 	for serial := int64(0); len(partitionAt) > 0; serial++ {
 		tag := "{" + strconv.Itoa(n) + "-" + strconv.FormatInt(serial, 36) + "}"
-		slot := hashSlot(tag)
+		slot := deployment.HashSlot(tag)
 		if i, wanted := partitionAt[slot]; wanted {
 			tags[i] = tag
 			delete(partitionAt, slot)
@@ -81,13 +86,13 @@ func partitionsOf(key string) int {
 		return 0
 	}
 	count, _, _ := strings.Cut(tag, "-")
-	if n, _ := strconv.Atoi(count); n <= MaxPartitions {
+	if n, _ := strconv.Atoi(count); n <= Max {
 		return n
 	}
 	return 0
 }
 
-// familyOf returns the "<kind>:<name>" of a key that [Link.Prefix] began.
+// familyOf returns the "<kind>:<name>" of a key that begins with a namespace's Prefix.
 func familyOf(key string) string {
 	parts := strings.SplitN(key, ":", 4)
 	return parts[1] + ":" + parts[2]
@@ -113,7 +118,7 @@ func parsePartitioning(record string) (*Partitioning, error) {
 		numbers[i], sound = n, sound && err == nil && n >= 0
 	}
 	changed, to, from, began := numbers[0], numbers[1], numbers[2], numbers[3]
-	if !sound || max(to, from) > MaxPartitions {
+	if !sound || max(to, from) > Max {
 		return nil, fmt.Errorf("its record of them is unreadable: %.100q", record)
 	}
 	p := &Partitioning{Partitions: int(to), changed: changed, tags: partitionTags(int(to))}
@@ -126,4 +131,30 @@ func parsePartitioning(record string) (*Partitioning, error) {
 		}
 	}
 	return p, nil
+}
+
+// Tagged returns the keys with their tags. A key's partition depends on what follows its last colon.
+func (p *Partitioning) Tagged(keys []string) []string { return tagged(p.tags, keys) }
+
+// Tagged is [Partitioning.Tagged] before the move.
+func (m *Move) Tagged(keys []string) []string { return tagged(m.tags, keys) }
+
+func tagged(tags, keys []string) []string {
+	if len(tags) == 0 {
+		return keys
+	}
+	placed := make([]string, len(keys))
+	for i, key := range keys {
+		placed[i] = key + pickTag(tags, ValueHash(key[strings.LastIndexByte(key, ':')+1:]))
+	}
+	return placed
+}
+
+// Slots returns the slot of each partition.
+func (p *Partitioning) Slots() []int {
+	slots := make([]int, len(p.tags))
+	for i, tag := range p.tags {
+		slots[i] = deployment.HashSlot(tag)
+	}
+	return slots
 }

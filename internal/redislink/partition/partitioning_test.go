@@ -1,19 +1,20 @@
-package redislink
+package partition
 
 import (
 	"fmt"
 	"slices"
 	"testing"
 
+	"github.com/protoguard/protoguard/internal/redislink/deployment"
 	"github.com/protoguard/protoguard/internal/testing/expect"
 )
 
 func TestPartitionsAreSpreadEvenlyOverTheSlots(t *testing.T) {
 	t.Parallel()
-	for _, c := range []struct{ partitions, masters int }{{1, 1}, {3, 3}, {12, 3}, {12, 4}, {35, 7}, {MaxPartitions, 4}} {
+	for _, c := range []struct{ partitions, masters int }{{1, 1}, {3, 3}, {12, 3}, {12, 4}, {35, 7}, {Max, 4}} {
 		shares := make([]int, c.masters)
 		for _, tag := range partitionTags(c.partitions) {
-			shares[hashSlot(tag)*c.masters/slotCount]++
+			shares[deployment.HashSlot(tag)*c.masters/deployment.SlotCount]++
 			expect.Equal(t, "the number in "+tag, partitionsOf("pg:r1:rule:hash"+tag), c.partitions)
 		}
 		expect.Equal(t, fmt.Sprint(c), shares, slices.Repeat([]int{c.partitions / c.masters}, c.masters))

@@ -1,4 +1,4 @@
-package redislink
+package partition
 
 import (
 	"cmp"
@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/protoguard/protoguard/internal/ground/retry"
+	"github.com/protoguard/protoguard/internal/redislink/deployment"
 )
 
 // ErrConflict marks a change of the partitions that the namespace's state forbids.
@@ -26,8 +27,8 @@ func tooSoon(news string, wait time.Duration) error {
 }
 
 // ReadPartitioning returns the record as it is now.
-func (s *shared) ReadPartitioning(ctx context.Context) (*Partitioning, error) {
-	return partitioningOf(s.readPartitions(ctx))
+func (rec *Record) ReadPartitioning(ctx context.Context) (*Partitioning, error) {
+	return partitioningOf(rec.read(ctx))
 }
 
 func partitioningOf(r *reading, err error) (*Partitioning, error) {
@@ -39,8 +40,8 @@ func partitioningOf(r *reading, err error) (*Partitioning, error) {
 
 // BeginMove changes the number of partitions. It first listens, for a few polls, for a
 // server that would not follow. It does nothing if the namespace has that number.
-func (s *shared) BeginMove(ctx context.Context, partitions int) (*Partitioning, error) {
-	r, err := s.runPartitions(ctx, false, "unmark")
+func (rec *Record) BeginMove(ctx context.Context, partitions int) (*Partitioning, error) {
+	r, err := rec.run(ctx, false, "unmark")
 	switch p, err := partitioningOf(r, err); {
 	case err != nil, r.record != "" && p.Partitions == partitions, r.record == "" && partitions == 0:
 		return p, err
@@ -52,10 +53,10 @@ func (s *shared) BeginMove(ctx context.Context, partitions int) (*Partitioning, 
 			return nil, tooSoon("that the last move is finished", wait)
 		}
 	}
-	if !retry.Sleep(ctx, 3*partitionsPoll) {
+	if !retry.Sleep(ctx, 3*pollInterval) {
 		return nil, ctx.Err()
 	}
-	moved, err := s.runPartitions(ctx, true, "move", r.record, strconv.Itoa(partitions), strconv.Itoa(r.Partitions))
+	moved, err := rec.run(ctx, true, "move", r.record, strconv.Itoa(partitions), strconv.Itoa(r.Partitions))
 	switch {
 	case err != nil:
 		return nil, err
@@ -69,8 +70,8 @@ func (s *shared) BeginMove(ctx context.Context, partitions int) (*Partitioning, 
 
 // FinishMove ends the move for every kind and name that has no previous keys left, or with
 // force deletes those keys. It returns how many such keys each of the others has.
-func (s *shared) FinishMove(ctx context.Context, force bool) (_ *Partitioning, left map[string]int, _ error) {
-	r, err := s.readPartitions(ctx)
+func (rec *Record) FinishMove(ctx context.Context, force bool) (_ *Partitioning, left map[string]int, _ error) {
+	r, err := rec.read(ctx)
 	p, err := partitioningOf(r, err)
 	if err != nil || p.Move == nil {
 		return p, nil, err
@@ -80,10 +81,10 @@ func (s *shared) FinishMove(ctx context.Context, force bool) (_ *Partitioning, l
 		return nil, nil, tooSoon("of the move", wait)
 	}
 	if force {
-		err = s.deleteUnmoved(ctx, p.Move)
+		err = rec.deleteUnmoved(ctx, p.Move)
 	} else {
 		left = map[string]int{}
-		err = s.scanUnmoved(ctx, p.Move, func(key string) { left[familyOf(key)]++ })
+		err = rec.scanUnmoved(ctx, p.Move, func(key string) { left[familyOf(key)]++ })
 	}
 	if err != nil {
 		return nil, nil, err
@@ -92,16 +93,13 @@ func (s *shared) FinishMove(ctx context.Context, force bool) (_ *Partitioning, l
 	if len(left) > 0 {
 		rest += fmt.Sprintf(" %d %s", p.Move.Began.UnixMicro(), strings.Join(slices.Sorted(maps.Keys(left)), " "))
 	}
-	p, err = partitioningOf(s.runPartitions(ctx, true, "replace", r.record, rest))
+	p, err = partitioningOf(rec.run(ctx, true, "replace", r.record, rest))
 	return p, left, err
 }
 
 // scanUnmoved visits the keys that have yet to move. Nobody makes new ones, so a scan finds them all.
-func (s *shared) scanUnmoved(ctx context.Context, m *Move, visit func(key string)) error {
-	if s.hidesMasters() {
-		return fmt.Errorf("%w: this wrapper hides the masters, whose keys must be scanned", ErrUnsupported)
-	}
-	return s.scan(ctx, s.opts.Namespace+":[ril]1:*:*", allPages, func(key string) {
+func (rec *Record) scanUnmoved(ctx context.Context, m *Move, visit func(key string)) error {
+	return rec.link.Redis.Scan(ctx, string(rec.link.Redis.Namespace)+":[ril]1:*:*", allPages, func(key string) {
 		if partitionsOf(key) == m.From && m.covers(key) {
 			visit(key)
 		}
@@ -109,18 +107,18 @@ func (s *shared) scanUnmoved(ctx context.Context, m *Move, visit func(key string
 }
 
 // deleteUnmoved leaves no key that a move back would keep in place of its successor.
-func (s *shared) deleteUnmoved(ctx context.Context, m *Move) error {
-	var failure error
-	pipe := s.client.Pipeline()
+func (rec *Record) deleteUnmoved(ctx context.Context, m *Move) error {
+	var firstErr error
+	pipe := rec.link.Redis.Client.Pipeline()
 	flush := func() {
 		_, err := pipe.Exec(ctx)
-		failure = cmp.Or(failure, err)
+		firstErr = cmp.Or(firstErr, err)
 	}
-	err := s.scanUnmoved(ctx, m, func(key string) {
-		if pipe.Del(ctx, key); pipe.Len() == scanPageSize {
+	err := rec.scanUnmoved(ctx, m, func(key string) {
+		if pipe.Del(ctx, key); pipe.Len() == deployment.ScanPageSize {
 			flush()
 		}
 	})
 	flush()
-	return cmp.Or(err, failure)
+	return cmp.Or(err, firstErr)
 }

@@ -1,4 +1,6 @@
-package redislink
+// Package inspect asks a deployment what a link would find there, for the doctor. Unlike
+// a link, whose probes and scripts keep receipts, it leaves no key behind.
+package inspect
 
 import (
 	"context"
@@ -7,36 +9,38 @@ import (
 	"log/slog"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/protoguard/protoguard/internal/redislink/deployment"
+	"github.com/protoguard/protoguard/internal/redislink/failure"
+	"github.com/protoguard/protoguard/internal/redislink/partition"
 )
 
-// An Inspector asks a deployment what a [Link] would find there. Unlike a link,
-// whose probes and scripts keep receipts, it leaves no key behind.
-type Inspector struct{ link *shared }
+// An Inspector asks one deployment.
+type Inspector struct {
+	redis   *deployment.Deployment
+	timeout time.Duration
+}
 
-// NewInspector refuses the clients that [Open] does. It sends nothing.
-func NewInspector(client redis.UniversalClient, opts Options) (*Inspector, error) {
-	if isNil(client) {
-		return nil, errNilClient
-	}
-	opts.Namespace, opts.Logger = escapeNamespace(opts.Namespace), slog.New(slog.DiscardHandler)
-	s := &shared{client: client, opts: opts}
-	if err := s.unwrap(); err != nil {
+// New refuses the clients that a link does. It sends nothing.
+func New(client redis.UniversalClient, namespace string, timeout time.Duration) (*Inspector, error) {
+	d, err := deployment.New(client, namespace, slog.New(slog.DiscardHandler))
+	if err != nil {
 		return nil, err
 	}
-	s.slotted.Store(s.cluster != nil)
-	return &Inspector{link: s}, nil
+	return &Inspector{redis: d, timeout: timeout}, nil
 }
 
 // Namespace returns the namespace as it stands in keys.
-func (in *Inspector) Namespace() string { return in.link.opts.Namespace }
+func (in *Inspector) Namespace() string { return string(in.redis.Namespace) }
 
 // Channel returns the channel that wakes waiters.
-func (in *Inspector) Channel() string { return in.link.wakeChannel() }
+func (in *Inspector) Channel() string { return in.redis.Namespace.Channel() }
 
-// IsCluster reports whether the client is, or wraps, a redis.ClusterClient.
-func (in *Inspector) IsCluster() bool { return in.link.cluster != nil }
+// IsCluster reports whether the client is, or embeds, a redis.ClusterClient.
+func (in *Inspector) IsCluster() bool { return in.redis.Cluster != nil }
 
 // A Master is one server that takes writes.
 type Master struct {
@@ -51,19 +55,19 @@ type Master struct {
 
 // Masters returns those of a Cluster that have slots, in the order of these, or else the client's one.
 func (in *Inspector) Masters(ctx context.Context) ([]*Master, error) {
-	s := in.link
-	if s.cluster == nil {
-		m := &Master{Client: s.client}
-		if s.single != nil {
-			if m.Sentinel = s.single.Options().Addr == "FailoverClient"; !m.Sentinel { // go-redis tells it in no other way
-				m.Addr = s.single.Options().Addr
+	d := in.redis
+	if d.Cluster == nil {
+		m := &Master{Client: d.Client}
+		if d.Single != nil {
+			if m.Sentinel = d.Single.Options().Addr == "FailoverClient"; !m.Sentinel { // go-redis tells it in no other way
+				m.Addr = d.Single.Options().Addr
 			}
 		}
 		return []*Master{m}, nil
 	}
 	var masters []*Master
-	for slot := range slotCount {
-		node, err := s.node(ctx, slot)
+	for slot := range deployment.SlotCount {
+		node, err := d.Node(ctx, slot)
 		if err != nil {
 			return nil, err
 		}
@@ -78,14 +82,14 @@ func (in *Inspector) Masters(ctx context.Context) ([]*Master, error) {
 
 // UnservedSlots counts the slots of a Cluster that have no master. go-redis sends those to any node.
 func (in *Inspector) UnservedSlots(ctx context.Context) (int, error) {
-	read := in.link.cluster.Options().ClusterSlots // set where Sentinels stand in for a Cluster
+	read := in.redis.Cluster.Options().ClusterSlots // set where Sentinels stand in for a Cluster
 	if read == nil {
 		read = func(ctx context.Context) ([]redis.ClusterSlot, error) {
-			return in.link.client.ClusterSlots(ctx).Result() // Redis 6.2 has no CLUSTER SHARDS
+			return in.redis.Client.ClusterSlots(ctx).Result() // Redis 6.2 has no CLUSTER SHARDS
 		}
 	}
 	ranges, err := read(ctx)
-	unserved := slotCount
+	unserved := deployment.SlotCount
 	for _, r := range ranges {
 		unserved -= r.End - r.Start + 1
 	}
@@ -93,53 +97,33 @@ func (in *Inspector) UnservedSlots(ctx context.Context) (int, error) {
 }
 
 // Share counts the partitions that lie on a Cluster's master.
-func (m *Master) Share(p *Partitioning) (n int) {
-	for _, tag := range p.tags {
-		if _, held := slices.BinarySearch(m.Slots, hashSlot(tag)); held {
+func (m *Master) Share(p *partition.Partitioning) (n int) {
+	for _, slot := range p.Slots() {
+		if _, held := slices.BinarySearch(m.Slots, slot); held {
 			n++
 		}
 	}
 	return n
 }
 
-// Partitioning returns the namespace's, or nil if it is new, so that its first server
-// chooses. For a record that is unreadable the error matches [ErrUnsupported]. Without a
-// record, it may match [ErrUnsearchable].
-func (in *Inspector) Partitioning(ctx context.Context) (*Partitioning, error) {
-	s := in.link
-	values, err := s.client.MGet(ctx, s.partitionKeys()...).Result()
-	if err != nil {
-		return nil, err
-	}
-	record, _ := values[0].(string)
-	if record == "" { // as a server would write it
-		used, ofKeys, err := s.partitionsOfKeys(ctx)
-		if !used && values[1] == nil {
-			return nil, err
-		}
-		return NewPartitioning(ofKeys), nil
-	}
-	p, err := parsePartitioning(record)
-	if err != nil {
-		return nil, &mismatchError{fmt.Errorf("the namespace has partitions, and %w", err)}
-	}
-	return p, nil
+// Partitioning is [partition.Peek].
+func (in *Inspector) Partitioning(ctx context.Context) (*partition.Partitioning, error) {
+	return partition.Peek(ctx, in.redis)
 }
 
 // Slotted reports whether a script's keys must share a slot. Outside a Cluster it needs [Inspector.CheckRouting].
-func (in *Inspector) Slotted() bool { return in.link.Clustered() }
+func (in *Inspector) Slotted() bool { return in.redis.Clustered() }
 
 // CheckRouting makes a link's first test, and deletes its keys. It fails with
-// [ErrUnsupported] where a link would refuse all calls.
+// [failure.ErrUnsupported] where a link would refuse all calls.
 func (in *Inspector) CheckRouting(ctx context.Context) (err error) {
-	s := in.link
-	trial := s.newReceipts()
-	for err = errProbeAgain; errors.Is(err, errProbeAgain); {
-		err = s.tryRouting(ctx, &flight{}, trial)
+	keys := in.redis.TrialKeys()
+	for err = deployment.ErrTryAgain; errors.Is(err, deployment.ErrTryAgain); {
+		err = in.redis.TryRouting(ctx, keys, "")
 	}
-	pipe := s.client.Pipeline()
-	for i := range routingTrials {
-		pipe.Del(ctx, trial.trialKey(i))
+	pipe := in.redis.Client.Pipeline()
+	for _, key := range keys {
+		pipe.Del(ctx, key)
 	}
 	_, _ = pipe.Exec(context.WithoutCancel(ctx)) // whatever it misses expires in a minute
 	return err
@@ -153,9 +137,9 @@ return 1`
 // Try sends a master a command in the way that the guard does, but to no effect.
 // Only so can it be known to be neither denied nor renamed.
 func (in *Inspector) Try(ctx context.Context, m *Master, need Need) error {
-	key := in.link.newReceipts().base
+	key := in.redis.Namespace.NewReceiptKey()
 	if len(m.Slots) > 0 { // a resharding takes slots from the ends
-		key += slotTags()[m.Slots[len(m.Slots)/2]]
+		key += deployment.SlotTag(m.Slots[len(m.Slots)/2])
 	}
 	var args []any
 	if !need.Direct {
@@ -175,14 +159,14 @@ func (in *Inspector) Try(ctx context.Context, m *Master, need Need) error {
 	if need.Name == "subscribe" { // it takes over its connection
 		subscription := m.Client.Subscribe(ctx, in.Channel())
 		defer subscription.Close()
-		_, err = subscription.ReceiveTimeout(ctx, in.link.opts.Timeout)
+		_, err = subscription.ReceiveTimeout(ctx, in.timeout)
 	} else {
 		err = m.Client.Do(ctx, args...).Err()
 	}
 	switch {
 	case err == nil, errors.Is(err, redis.Nil), need.refusal != "" && strings.Contains(err.Error(), need.refusal):
 		return nil
-	case isMigration(err):
+	case failure.IsMigration(err):
 		return fmt.Errorf("%w: %w", ErrElsewhere, err)
 	}
 	return err

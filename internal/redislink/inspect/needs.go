@@ -1,4 +1,4 @@
-package redislink
+package inspect
 
 // A Need is a command that a guard sends to Redis, by itself or in a script.
 type Need struct {

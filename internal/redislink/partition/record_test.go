@@ -1,7 +1,9 @@
-package redislink_test
+package partition_test
 
 import (
+	"cmp"
 	"errors"
+	"log/slog"
 	"strings"
 	"testing"
 	"time"
@@ -9,11 +11,26 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/protoguard/protoguard/internal/redislink"
+	"github.com/protoguard/protoguard/internal/redislink/partition"
 	"github.com/protoguard/protoguard/internal/testing/expect"
 	"github.com/protoguard/protoguard/internal/testing/redistest"
 )
 
-func (c *counter) partitioning(t *testing.T) *redislink.Partitioning {
+func TestMain(m *testing.M) { redistest.Main(m) }
+
+// tolerance is a store timeout that a loaded machine meets.
+const tolerance = time.Second
+
+func open(t *testing.T, client redis.UniversalClient, opts redislink.Options) *redislink.Link {
+	t.Helper()
+	opts.Namespace, opts.Timeout, opts.Logger = redistest.Namespace(t), cmp.Or(opts.Timeout, expect.Timeout), slog.New(slog.DiscardHandler)
+	link, err := redislink.Open(client, opts)
+	expect.NoError(t, err)
+	t.Cleanup(func() { expect.NoError(t, link.Close()) })
+	return link
+}
+
+func partitioning(t *testing.T, c *redislink.Link) *partition.Partitioning {
 	t.Helper()
 	p, err := c.Partitioning(t.Context())
 	expect.NoError(t, err)
@@ -24,12 +41,12 @@ func TestAStoreByItselfLearnsOfPartitions(t *testing.T) {
 	t.Parallel()
 	client := redistest.Shared(t, "redis").Client(t)
 	plain, follower := open(t, client, redislink.Options{}), open(t, client, redislink.Options{RecordedPartitions: true})
-	for _, c := range []*counter{plain, follower} {
-		expect.Equal(t, "before", c.partitioning(t).Partitions, 0)
+	for _, c := range []*redislink.Link{plain, follower} {
+		expect.Equal(t, "before", partitioning(t, c).Partitions, 0)
 		expect.NoError(t, client.Set(t.Context(), c.RecordKey(), "1 6", 0).Err())
 		c.AgeReading()
 	}
-	expect.Equal(t, "the follower's", follower.partitioning(t).Partitions, 6)
+	expect.Equal(t, "the follower's", partitioning(t, follower).Partitions, 6)
 	if _, err := plain.Partitioning(t.Context()); !errors.Is(err, redislink.ErrUnsupported) {
 		t.Errorf("without partitions: got %v, want a mismatch", err)
 	}
@@ -41,7 +58,7 @@ func TestOnlyALinkWithoutPartitionsGoesOnWithoutTheRecord(t *testing.T) {
 	client := cluster.Client(t)
 	fresh, old := open(t, client, redislink.Options{Timeout: tolerance}), open(t, client, redislink.Options{Timeout: tolerance})
 	follower := open(t, client, redislink.Options{Timeout: tolerance, RecordedPartitions: true})
-	for _, c := range []*counter{old, follower} {
+	for _, c := range []*redislink.Link{old, follower} {
 		expect.Await(t, "a reading", func() bool {
 			_, err := c.Partitioning(t.Context())
 			return err == nil && c.HasReading()
@@ -52,8 +69,8 @@ func TestOnlyALinkWithoutPartitionsGoesOnWithoutTheRecord(t *testing.T) {
 		cluster.Master(shard).Stop(t)
 	}
 
-	for _, c := range []*counter{fresh, old} {
-		var p *redislink.Partitioning
+	for _, c := range []*redislink.Link{fresh, old} {
+		var p *partition.Partitioning
 		expect.Await(t, "the link to go on", func() bool {
 			p, _ = c.Partitioning(t.Context())
 			return p != nil
@@ -72,7 +89,7 @@ func TestOnlyALinkWithoutPartitionsGoesOnWithoutTheRecord(t *testing.T) {
 func TestAKeyIsInstalledOnce(t *testing.T) {
 	t.Parallel()
 	client, ctx := redistest.Shared(t, "redis").Client(t), t.Context()
-	c, m := open(t, client, redislink.Options{}), &redislink.Move{Began: time.Now()}
+	c, m := open(t, client, redislink.Options{}), &partition.Move{Began: time.Now()}
 	move := func(name string) (present string) {
 		previous := c.Prefix("r1", "rule") + name
 		expect.NoError(t, client.Set(ctx, previous, "moved 0 s old", time.Hour).Err())

@@ -1,4 +1,4 @@
-package redislink
+package partition
 
 import (
 	"context"
@@ -6,6 +6,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/protoguard/protoguard/internal/redislink/failure"
 )
 
 //go:embed move.lua
@@ -21,28 +23,24 @@ const fenceLife = time.Minute
 
 // MoveKey brings what is stored under a key's previous name to its present one. Call it
 // before each use of the key. With durable, the key is never on fewer replicas than before.
-func (s *shared) MoveKey(ctx context.Context, m *Move, previous, present string, durable bool) error {
+func (rec *Record) MoveKey(ctx context.Context, m *Move, previous, present string, durable bool) error {
 	if !m.covers(present) {
 		return nil
 	}
-	run := func(call Call) ([]string, error) {
-		call.Urgent = true // the call behind it may be
-		return s.partitions.mover.Run(ctx, call)
-	}
 	fenceEnd := strconv.FormatInt(m.Began.Add(fenceLife).UnixMicro(), 10)
-	frozen, err := run(Call{Keys: []string{previous}, Args: []string{"freeze", fenceEnd}})
+	frozen, err := rec.mover(ctx, false, []string{previous}, "freeze", fenceEnd)
 	if err == nil && len(frozen) > 0 {
 		_, name, _ := strings.Cut(present, ":")
-		installed := s.Prefix("p1", fenceEnd) + name
+		installed := rec.link.Redis.Namespace.Prefix("p1", fenceEnd) + name
 		if !strings.Contains(present, "{") {
 			installed += "{" + present + "}"
 		}
-		if _, err = run(Call{Keys: []string{present, installed}, Args: []string{"install", frozen[0]}, Durable: durable}); err == nil {
-			_, err = run(Call{Keys: []string{previous}, Args: []string{"drop", fenceEnd}})
+		if _, err = rec.mover(ctx, durable, []string{present, installed}, "install", frozen[0]); err == nil {
+			_, err = rec.mover(ctx, false, []string{previous}, "drop", fenceEnd)
 		}
 	}
 	if err != nil {
-		return asNotSent(err)
+		return failure.NotSent(err)
 	}
 	return nil
 }

@@ -6,7 +6,8 @@
 --
 -- Every reply is the record, the mark in keys[2] and the time.
 
--- The mark of a server that would not follow a move. Earlier releases write it too.
+-- The mark is FIXED while some server is set to one number of partitions. A move would make
+-- that server refuse its calls, so none begins.
 local FIXED, FOLLOWING = '1', '2'
 local MARK_LIFE = '86400000'
 
