@@ -5,7 +5,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/protoguard/protoguard/internal/policy"
+	"github.com/protoguard/protoguard/internal/expr"
 )
 
 // keepArrival saves what will be read after the handler, which may change its request
@@ -34,7 +34,7 @@ func (c *call) keepArrival(sharesRequest bool) {
 }
 
 // keep saves the inputs other than the request, and reports whether that is needed too.
-func (c *call) keep(in *policy.Inputs) (needsRequest bool) {
+func (c *call) keep(in *expr.Inputs) (needsRequest bool) {
 	if in.ClientIP {
 		c.ClientIP()
 	}

@@ -10,7 +10,7 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/override"
 	"github.com/protoguard/protoguard/internal/engine/rate"
 	"github.com/protoguard/protoguard/internal/engine/telemetry"
-	"github.com/protoguard/protoguard/internal/policy"
+	"github.com/protoguard/protoguard/internal/expr"
 	"github.com/protoguard/protoguard/ratelimit"
 )
 
@@ -23,7 +23,7 @@ type follower struct {
 	meter   *meter
 	key     string
 	opening message         // the call as it began
-	input   policy.Call     // opening, or that with fresher variables
+	input   expr.Call       // opening, or that with fresher variables
 	rule    *ratelimit.Rule // the latest that could be evaluated
 
 	refreshed time.Time
@@ -31,7 +31,7 @@ type follower struct {
 
 // A refreshedCall is a call with the variables of another.
 type refreshedCall struct {
-	policy.Call
+	expr.Call
 	vars *call
 }
 
@@ -65,7 +65,7 @@ func (f *follower) current(life context.Context) *ratelimit.Rule {
 }
 
 // evaluate changes nothing if it fails.
-func (f *follower) evaluate(input policy.Call, o *override.Override) (err error) {
+func (f *follower) evaluate(input expr.Call, o *override.Override) (err error) {
 	l := f.meter.limit
 	rule := l.Under(o)
 	if l.Varies {

@@ -15,6 +15,7 @@ import (
 	"github.com/protoguard/protoguard/internal/claims"
 	"github.com/protoguard/protoguard/internal/engine/rate"
 	"github.com/protoguard/protoguard/internal/engine/safeguard"
+	"github.com/protoguard/protoguard/internal/expr"
 	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/ratelimit"
 )
@@ -48,7 +49,7 @@ type Method struct {
 	runner             *claims.Runner
 	fingerprintVersion uint32
 	safeguard          *safeguard.Safeguard // nil without Redis
-	storeIfInputs      policy.Inputs
+	storeIfInputs      expr.Inputs
 	// inTx says that a claim is a transaction, and claimsLast that steps 3 or 4 may also wait.
 	inTx, claimsLast bool
 

@@ -13,6 +13,7 @@ import (
 
 	"github.com/protoguard/protoguard/internal/engine/rate"
 	"github.com/protoguard/protoguard/internal/engine/telemetry"
+	"github.com/protoguard/protoguard/internal/expr"
 	"github.com/protoguard/protoguard/internal/ground/duration"
 	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/redislink"
@@ -118,7 +119,7 @@ func (c *call) storeFailed(rule *policy.Rule, cause error) error {
 // evaluationFailed refuses a call for which an expression has no value.
 func (c *call) evaluationFailed(rule *policy.Rule, cause error) error {
 	r := c.refusal(reasonRuleEvaluationFailed, rule, cause)
-	failure, ok := errors.AsType[*policy.EvalError](cause)
+	failure, ok := errors.AsType[*expr.EvalError](cause)
 	if !ok {
 		return c.refuse(r, 0)
 	}

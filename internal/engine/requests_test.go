@@ -8,6 +8,7 @@ import (
 	"github.com/protoguard/protoguard/internal/claims"
 	"github.com/protoguard/protoguard/internal/engine/override"
 	"github.com/protoguard/protoguard/internal/engine/rate"
+	"github.com/protoguard/protoguard/internal/expr"
 	"github.com/protoguard/protoguard/internal/locking"
 	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/testing/prototest"
@@ -50,7 +51,7 @@ func TestMapping(t *testing.T) {
 }
 
 // A constantCall serves expressions that read nothing.
-type constantCall struct{ policy.Call }
+type constantCall struct{ expr.Call }
 
 func TestATierLeavesTheSharedRuleAlone(t *testing.T) {
 	set, err := policy.Compile(prototest.File(t, `message M {} service S { rpc Call(M) returns (M) { option (protoguard.v1.method) = {

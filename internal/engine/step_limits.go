@@ -8,7 +8,7 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/rate"
 	"github.com/protoguard/protoguard/internal/engine/telemetry"
 	"github.com/protoguard/protoguard/internal/engine/watch"
-	"github.com/protoguard/protoguard/internal/policy"
+	"github.com/protoguard/protoguard/internal/expr"
 	"github.com/protoguard/protoguard/ratelimit"
 )
 
@@ -100,7 +100,7 @@ func (c *call) confirmAdmission() {
 }
 
 // take decides on limits together, with input for their expressions.
-func (c *call) take(ctx context.Context, ch *charge, limits []*rate.Limit, input policy.Call) error {
+func (c *call) take(ctx context.Context, ch *charge, limits []*rate.Limit, input expr.Call) error {
 	if len(limits) == 0 {
 		return nil
 	}
@@ -130,7 +130,7 @@ func (c *call) take(ctx context.Context, ch *charge, limits []*rate.Limit, input
 }
 
 // prepare builds the check of every limit that applies.
-func (c *call) prepare(ch *charge, limits []*rate.Limit, input policy.Call) error {
+func (c *call) prepare(ch *charge, limits []*rate.Limit, input expr.Call) error {
 	ch.limits, ch.checks = slices.Grow(ch.limitSpace[:0], len(limits)), slices.Grow(ch.checkSpace[:0], len(limits))
 	overrides := c.method.engine.Watcher.Table(c.Context)
 	if c.method.engine.telemetry.WantsUsage() {

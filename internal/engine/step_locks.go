@@ -9,6 +9,7 @@ import (
 	"google.golang.org/genproto/googleapis/rpc/code"
 
 	"github.com/protoguard/protoguard/internal/engine/telemetry"
+	"github.com/protoguard/protoguard/internal/expr"
 	"github.com/protoguard/protoguard/internal/locking"
 	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/redislink"
@@ -129,7 +130,7 @@ func (c *earlyCall) Var(name string) (string, error) {
 }
 
 // evaluateLock returns a request without keys if the rule does not apply.
-func evaluateLock(rule *policy.Lock, input policy.Call) (none locking.Request, err error) {
+func evaluateLock(rule *policy.Lock, input expr.Call) (none locking.Request, err error) {
 	applies, err := rule.Applies(input)
 	var keys, labels []string
 	if applies {

@@ -7,8 +7,6 @@ import (
 	"strconv"
 	"strings"
 
-	"cel.dev/cel-go/common/types"
-
 	"github.com/protoguard/protoguard/internal/ground/duration"
 )
 
@@ -31,7 +29,7 @@ func (c *ruleCompiler) checkSameCounters(r *RateLimit) {
 	}
 	first, ok := c.shared[r.Name]
 	if !ok {
-		c.shared[r.Name] = firstUse[*RateLimit]{r, string(c.env.method.FullName())}
+		c.shared[r.Name] = firstUse[*RateLimit]{r, string(c.method.FullName())}
 		return
 	}
 	c.agree("limit", describeLimits(r), describeLimits(first.rule), first.method)
@@ -51,7 +49,7 @@ func (c *ruleCompiler) checkSameLock(l *Lock) {
 	}
 	first, ok := c.locks[l.Name]
 	if !ok {
-		c.locks[l.Name] = firstUse[*Lock]{l, string(c.env.method.FullName())}
+		c.locks[l.Name] = firstUse[*Lock]{l, string(c.method.FullName())}
 		return
 	}
 	field := "permits"
@@ -65,8 +63,8 @@ func (c *ruleCompiler) checkSameLock(l *Lock) {
 	}
 	// Account "42" and account 42 would be different locks.
 	for i, e := range l.key {
-		if here, there := describeType(e.part()), describeType(first.rule.key[i].part()); here != "" && there != "" {
-			c.agree(e.field, here, there, first.method)
+		if here, there := typeNames[e.Type()], typeNames[first.rule.key[i].Type()]; here != "" && there != "" {
+			c.agree(e.Source().Field, here, there, first.method)
 		}
 	}
 }
@@ -107,15 +105,4 @@ func describeStore(name string) string {
 	return strconv.Quote(name)
 }
 
-func describeType(s shape) string {
-	switch s.of.Kind() {
-	case types.StringKind:
-		return "a string"
-	case types.BytesKind:
-		return "bytes"
-	case types.IntKind, types.UintKind, types.DoubleKind:
-		return "a number"
-	default:
-		return ""
-	}
-}
+var typeNames = map[string]string{"string": "a string", "bytes": "bytes", "number": "a number"}

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/protoguard/protoguard/internal/expr"
 	"github.com/protoguard/protoguard/internal/ground/ipaddr"
 	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
 )
@@ -13,14 +14,13 @@ import (
 // allowlist matches a call if any of its entries does.
 type allowlist []allowEntry
 
-// allowEntry has networks if its key is client_ip, and encoded values otherwise.
+// allowEntry has networks if its key is client_ip, and values otherwise.
 type allowEntry struct {
-	key      *expression
 	networks []netip.Prefix
-	values   map[string]bool
+	values   *expr.ValueSet
 }
 
-func (a allowlist) matches(call Call) (bool, error) {
+func (a allowlist) matches(call expr.Call) (bool, error) {
 	for _, entry := range a {
 		if match, err := entry.matches(call); match || err != nil {
 			return match, err
@@ -29,18 +29,16 @@ func (a allowlist) matches(call Call) (bool, error) {
 	return false, nil
 }
 
-func (a allowEntry) matches(call Call) (bool, error) {
-	if a.key.isClientIP() {
+func (a allowEntry) matches(call expr.Call) (bool, error) {
+	if a.values == nil {
 		addr := ipaddr.Canonical(call.ClientIP())
 		return slices.ContainsFunc(a.networks, func(network netip.Prefix) bool { return network.Contains(addr) }), nil
 	}
-	var buffer [keyBuffer]byte
-	value, err := a.key.append(buffer[:0], call, maxKeyValue)
-	return err == nil && a.values[string(value)], err
+	return a.values.Has(call)
 }
 
 // allowlist compiles the entries under field, for a rule with the given key.
-func (c *ruleCompiler) allowlist(field string, entries []*protoguardv1.Allow, ruleKey key) allowlist {
+func (c *ruleCompiler) allowlist(field string, entries []*protoguardv1.Allow, ruleKey expr.Key) allowlist {
 	var list allowlist
 	for i, entry := range entries {
 		field := fmt.Sprintf("%s[%d]", field, i)
@@ -56,35 +54,36 @@ func (c *ruleCompiler) allowlist(field string, entries []*protoguardv1.Allow, ru
 			if ruleKey[0] == nil {
 				continue
 			}
-			text = ruleKey[0].source
+			text = ruleKey[0].Source().Text
 		}
-		if e := c.expression(field+".key", text, asAllowlistValue); e != nil {
+		if e := c.expression(field+".key", text, expr.AllowlistValue); e != nil {
 			list = append(list, c.allowEntry(field, e, entry.GetValues()))
 		}
 	}
 	return list
 }
 
-func (c *ruleCompiler) allowEntry(field string, e *expression, values []string) allowEntry {
-	entry := allowEntry{key: e, values: map[string]bool{}}
+func (c *ruleCompiler) allowEntry(field string, e *expr.Expression, values []string) allowEntry {
+	var entry allowEntry
+	if !e.IsClientIP() {
+		entry.values = expr.NewValueSet(e)
+	}
 	for i, text := range values {
 		field := fmt.Sprintf("%s.values[%d]", field, i)
 		network, isNetwork := parseNetwork(text)
 		switch {
-		case e.isClientIP() && isNetwork:
+		case e.IsClientIP() && isNetwork:
 			entry.networks = append(entry.networks, network)
-		case e.isClientIP():
+		case e.IsClientIP():
 			c.mistake(field, "%q is neither an IP address nor a CIDR range", text)
-		case e.readsClientIP && isNetwork:
+		case expr.InputsOf(e).ClientIP && isNetwork:
 			// Compared as text, a range would never match, and a user could pick a
 			// name that passes for an address.
 			c.mistake(field, `%q is an address: list it in an allow with key: "client_ip"`, text)
 		default:
-			value, err := e.shape.appendText(nil, text)
-			if err != nil {
+			if err := entry.values.Add(text); err != nil {
 				c.mistake(field, "%v", err)
 			}
-			entry.values[string(value)] = true
 		}
 	}
 	return entry

@@ -5,11 +5,12 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"sync"
 
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/reflect/protoregistry"
 
+	"github.com/protoguard/protoguard/internal/expr"
+	"github.com/protoguard/protoguard/internal/ground/suggest"
 	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
 	"github.com/protoguard/protoguard/rules"
 )
@@ -24,20 +25,22 @@ func Compile(files *protoregistry.Files, config Config) (*Set, error) {
 		reported:     map[mistakeID]bool{},
 		shared:       map[string]firstUse[*RateLimit]{},
 		locks:        map[string]firstUse[*Lock]{},
-		registry:     sync.OnceValues(func() (*registry, error) { return newRegistry(true) }),
 		set:          &Set{byMethod: map[string]*Plan{}},
 	}
 	if config.IPv6Prefix < 0 || config.IPv6Prefix > 128 {
 		c.mistakes = append(c.mistakes, rules.Mistake{Problem: fmt.Sprintf("an IPv6 prefix has 1 to 128 bits, not %d", config.IPv6Prefix)})
 	}
-	c.config.IPv6Prefix = cmp.Or(config.IPv6Prefix, 64)
+	c.expressions = expr.NewCompiler(expr.Server{
+		Vars: config.Vars, HasUser: config.HasUser, ProxiesUnknown: config.ProxiesUnknown,
+		IPv6Prefix: cmp.Or(config.IPv6Prefix, 64), Offline: config.Offline,
+	})
 
 	for i := range config.PolicyFiles {
 		c.readPolicyFile(&config.PolicyFiles[i])
 	}
 	services := c.selectServices(files)
 	for _, service := range services {
-		c.service(service)
+		c.compileService(service)
 	}
 	c.finishPlans()
 	for _, service := range services {
@@ -63,7 +66,7 @@ type compiler struct {
 	declarations map[protoreflect.Descriptor]*declaration
 	shared       map[string]firstUse[*RateLimit]
 	locks        map[string]firstUse[*Lock]
-	registry     func() (*registry, error)
+	expressions  *expr.Compiler
 	set          *Set
 	mistakes     rules.Mistakes
 	reported     map[mistakeID]bool
@@ -121,13 +124,13 @@ func (c *compiler) selectServices(files *protoregistry.Files) []protoreflect.Ser
 		if service := c.services[name]; service != nil {
 			services = append(services, service)
 		} else {
-			c.mistakes = append(c.mistakes, rules.Mistake{Problem: fmt.Sprintf("there is no service %q%s", name, suggest(name, c.serviceNames))})
+			c.mistakes = append(c.mistakes, rules.Mistake{Problem: fmt.Sprintf("there is no service %q%s", name, suggest.Closest(name, c.serviceNames))})
 		}
 	}
 	return services
 }
 
-func (c *compiler) service(service protoreflect.ServiceDescriptor) {
+func (c *compiler) compileService(service protoreflect.ServiceDescriptor) {
 	file, own := c.declaration(service.ParentFile()), c.declaration(service)
 	disabled := file.policy.GetDisabled() || own.policy.GetDisabled()
 	var inherited inheritance
@@ -145,16 +148,16 @@ func (c *compiler) service(service protoreflect.ServiceDescriptor) {
 			continue
 		}
 		if effective, enabled := c.inheritEntries(c.inherit(inherited, c.declaration(method), LevelMethod), entries); enabled {
-			c.method(method, effective)
+			c.compileMethod(method, effective)
 		}
 	}
 }
 
-func (c *compiler) method(method protoreflect.MethodDescriptor, effective inheritance) {
-	plan, env := &Plan{FullMethod: fullMethod(method), Method: method}, newEnvironment(method, c.registry)
+func (c *compiler) compileMethod(method protoreflect.MethodDescriptor, effective inheritance) {
+	plan, env := &Plan{FullMethod: expr.FullMethod(method), Method: method}, c.expressions.Env(method)
 	c.set.plans = append(c.set.plans, plan)
 	for _, rule := range effective.rules {
-		r := &ruleCompiler{compiler: c, declaredRule: rule.declaredRule, level: rule.level, defaults: effective, env: env}
+		r := &ruleCompiler{compiler: c, declaredRule: rule.declaredRule, level: rule.level, defaults: effective, method: method, env: env}
 		r.failed = rule.in.entry != nil && rule.in.entry.Damaged
 		if from := effective.store; from != nil && from.entry != nil && from.entry.rank.compare(rule.rank) > 0 {
 			rule.rank = from.entry.rank
@@ -219,9 +222,9 @@ func (c *compiler) checkUnused(d *declaration) {
 
 // addTo compiles the rule into plan.
 func (c *ruleCompiler) addTo(plan *Plan) {
-	if c.env != nil {
-		defer func() { plan.Headers = slices.Compact(slices.Sorted(slices.Values(c.env.headers))) }()
-	}
+	defer func() {
+		plan.Headers = slices.Compact(slices.Sorted(slices.Values(append(plan.Headers, c.headers...))))
+	}()
 	switch option := c.option.(type) {
 	case *protoguardv1.RateLimit:
 		limit := c.rateLimit(option)
@@ -235,13 +238,11 @@ func (c *ruleCompiler) addTo(plan *Plan) {
 	case *protoguardv1.Lock:
 		plan.Locks = append(plan.Locks, c.lock(option))
 	case *protoguardv1.Idempotency:
-		if c.env == nil || !isStream(c.env.method) {
+		if c.env == nil || !expr.IsStream(c.method) {
 			plan.Idempotency = c.idempotency(option)
 		} else if c.level == LevelMethod {
 			c.mistake("", "a stream cannot be replayed: idempotency is for unary methods")
 		}
 	}
-	plan.Reads.Request = plan.Reads.Request || c.reads.Request
-	plan.Reads.Vars = plan.Reads.Vars || c.reads.Vars
-	plan.Reads.Response = plan.Reads.Response || c.reads.Response
+	plan.Reads = plan.Reads.and(c.reads)
 }

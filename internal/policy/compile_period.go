@@ -5,7 +5,9 @@ import (
 	"strings"
 	"time"
 
+	"github.com/protoguard/protoguard/internal/expr"
 	"github.com/protoguard/protoguard/internal/ground/duration"
+	"github.com/protoguard/protoguard/internal/ground/zone"
 	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
 )
 
@@ -41,7 +43,7 @@ func (c *ruleCompiler) period(field string, option *protoguardv1.Limit, l *Limit
 	case set[0] == "calendar":
 		var err error
 		l.Period = calendarPeriods[option.GetCalendar()]
-		if l.Location, err = loadZone(option.GetTimeZone()); err != nil {
+		if l.Location, err = zone.Load(option.GetTimeZone()); err != nil {
 			c.mistake(field+".time_zone", "%v", err)
 		}
 	case option.GetTimeZone() != "":
@@ -72,10 +74,10 @@ func (c *ruleCompiler) per(field, text string) time.Duration {
 	return 0
 }
 
-func (c *ruleCompiler) resetsAt(field, text string) *expression {
-	e := c.expression(field, text, asTime)
-	if e != nil && e.direct != nil && e.direct.source == fromConstant {
-		if _, err := parseTime(e.direct.constant.String()); err != nil {
+func (c *ruleCompiler) resetsAt(field, text string) *expr.Expression {
+	e := c.expression(field, text, expr.Time)
+	if e != nil {
+		if err := e.CheckTime(); err != nil {
 			c.mistake(field, "%v", err)
 		}
 	}

@@ -1,11 +1,14 @@
 package policy
 
-import protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
+import (
+	"github.com/protoguard/protoguard/internal/expr"
+	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
+)
 
 // checkPrefetch reports what a rule cannot enforce exactly if units are used later than
 // they were charged, or lie unused at another replica.
 func (c *ruleCompiler) checkPrefetch(option *protoguardv1.RateLimit, r *RateLimit) {
-	if option.GetPrefetch() > maxUnits {
+	if option.GetPrefetch() > expr.MaxUnits {
 		c.mistake("prefetch", "must be at most 10^15")
 	}
 	if r.Algorithm != protoguardv1.Algorithm_ALGORITHM_FIXED_WINDOW {

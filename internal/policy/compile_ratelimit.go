@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/protoguard/protoguard/internal/expr"
 	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
 )
 
@@ -23,20 +24,20 @@ func (c *ruleCompiler) rateLimit(option *protoguardv1.RateLimit) *RateLimit {
 		Ban:         c.duration("ban", option.GetBan(), 0, time.Millisecond, maxDuration),
 		Shadow:      option.GetShadow(),
 		Shared:      option.GetShared(),
-		EachMessage: option.GetEachMessage() && c.env != nil && isStream(c.env.method),
+		EachMessage: option.GetEachMessage() && c.env != nil && expr.IsStream(c.method),
 		Outcome:     option.GetCountIf() != "" || option.GetFinalCost() != "" || option.GetMetered(),
 		Metered:     option.GetMetered(),
-		Prefetch:    int64(min(option.GetPrefetch(), maxUnits)),
+		Prefetch:    int64(min(option.GetPrefetch(), expr.MaxUnits)),
 		TrackTop:    option.GetTrackTop(),
-		cost:        c.units("cost", option.GetCost(), asUnits),
-		countIf:     c.optional("count_if", option.GetCountIf(), asCondition.afterHandler()),
-		finalCost:   c.units("final_cost", option.GetFinalCost(), asUnits.afterHandler()),
+		cost:        c.units("cost", option.GetCost(), expr.Units),
+		countIf:     c.optional("count_if", option.GetCountIf(), expr.Condition.AfterHandler()),
+		finalCost:   c.units("final_cost", option.GetFinalCost(), expr.Units.AfterHandler()),
 	}
 	if r.Metered {
 		c.checkMetered(option)
 	} else if option.GetEachMessage() && r.Outcome {
 		c.mistake("each_message", "a single message has no outcome for count_if or final_cost to judge: use cost, or a second rule")
-	} else if r.finalCost != nil && isStream(c.env.method) && (option.GetCost() == "" || r.cost.isZero()) {
+	} else if r.finalCost != nil && expr.IsStream(c.method) && (option.GetCost() == "" || isZero(r.cost)) {
 		c.mistake("final_cost", "a client that leaves a stream before its total is sent pays only cost: "+
 			"set cost to the most that a stream may use, or replace final_cost with metered: true")
 	}
@@ -49,8 +50,7 @@ func (c *ruleCompiler) rateLimit(option *protoguardv1.RateLimit) *RateLimit {
 	if n := len(option.GetLimit()); n == 0 || n > maxLimits {
 		c.mistake("limit", "a rule needs 1 to %d limits, and this one has %d", maxLimits, n)
 	}
-	k := c.key("key", option.GetKey())
-	k.dropUnknown()
+	k := c.key("key", option.GetKey(), expr.StateKey)
 	for i, limit := range option.GetLimit() {
 		field := fmt.Sprintf("limit[%d]", i)
 		l := c.limit(field, limit, r.Algorithm, k)
@@ -81,11 +81,6 @@ func (r *RateLimit) defaultOnStoreError() protoguardv1.OnStoreError {
 	return protoguardv1.OnStoreError_ON_STORE_ERROR_LOCAL
 }
 
-// isZero reports whether a cost is the constant 0.
-func (e *expression) isZero() bool {
-	return e != nil && e.direct != nil && e.direct.source == fromConstant && asInteger(e.direct.kind, e.direct.constant) == 0
-}
-
 func (c *ruleCompiler) checkMetered(option *protoguardv1.RateLimit) {
 	const exact = "a metered call is charged what its handler spends, however it ends: remove %s, or metered"
 	if option.GetCountIf() != "" {
@@ -102,21 +97,21 @@ func (c *ruleCompiler) checkMetered(option *protoguardv1.RateLimit) {
 	}
 }
 
-func (c *ruleCompiler) limit(field string, option *protoguardv1.Limit, algorithm protoguardv1.Algorithm, k key) *Limit {
+func (c *ruleCompiler) limit(field string, option *protoguardv1.Limit, algorithm protoguardv1.Algorithm, k expr.Key) *Limit {
 	l := &Limit{
-		Count:     int64(min(option.GetCount(), maxUnits)),
+		Count:     int64(min(option.GetCount(), expr.MaxUnits)),
 		CountFrom: option.GetCountFrom(),
-		Burst:     int64(min(option.GetBurst(), maxUnits)),
+		Burst:     int64(min(option.GetBurst(), expr.MaxUnits)),
 		Message:   cmp.Or(option.GetMessage(), c.option.GetMessage()),
 		Varies:    option.GetCountFrom() != "" || option.GetResetsAt() != "" || len(option.GetAllow()) > 0,
-		countFrom: c.units(field+".count_from", option.GetCountFrom(), asUnits),
+		countFrom: c.units(field+".count_from", option.GetCountFrom(), expr.Units),
 		allow:     c.allowlist(field+".allow", option.GetAllow(), k),
 	}
 	c.period(field, option, l)
 	switch hasCount := option.Count != nil; {
 	case hasCount == (l.CountFrom != ""):
 		c.mistake(field+".count", "set exactly one of count and count_from")
-	case option.GetCount() > maxUnits:
+	case option.GetCount() > expr.MaxUnits:
 		c.mistake(field+".count", "must be at most 10^15")
 	case hasCount && l.Count == 0 && l.Burst > 0:
 		c.mistake(field+".burst", "has no effect, since a count of 0 refuses every call")
@@ -126,7 +121,7 @@ func (c *ruleCompiler) limit(field string, option *protoguardv1.Limit, algorithm
 	} else if l.Burst > 0 && algorithm != protoguardv1.Algorithm_ALGORITHM_TOKEN_BUCKET {
 		c.mistake(field+".burst", "needs algorithm: ALGORITHM_TOKEN_BUCKET")
 	}
-	if option.GetBurst() > maxUnits {
+	if option.GetBurst() > expr.MaxUnits {
 		c.mistake(field+".burst", "must be at most 10^15")
 	}
 	return l

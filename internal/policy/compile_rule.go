@@ -9,10 +9,11 @@ import (
 	"time"
 	"unicode"
 
-	"cel.dev/cel-go/common/types"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
+	"github.com/protoguard/protoguard/internal/expr"
 	"github.com/protoguard/protoguard/internal/ground/duration"
+	"github.com/protoguard/protoguard/internal/ground/suggest"
 	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
 	"github.com/protoguard/protoguard/rules"
 )
@@ -36,9 +37,13 @@ type ruleCompiler struct {
 	// level is the one in a .proto file that the rule acts on, also for an entry's.
 	level    Level
 	defaults inheritance
-	// env is nil for a rule that applies to no method.
-	env   *environment
-	reads Reads
+	// method and env are nil for a rule that applies to no method.
+	method protoreflect.MethodDescriptor
+	env    *expr.Env
+
+	// What the rule's expressions read, so far.
+	reads   Reads
+	headers []string
 	// failed keeps a faulty rule from being compared with its namesakes.
 	failed bool
 }
@@ -50,7 +55,7 @@ func (c *ruleCompiler) mistake(field, format string, args ...any) {
 		m.Field = joinPath(c.path, field)
 	}
 	if c.env != nil {
-		m.Element = string(c.env.method.FullName())
+		m.Element = string(c.method.FullName())
 	}
 	if from := c.defaults.store; field == "store" && c.option.GetStore() == "" && from != nil && from.entry != nil {
 		c.report(from, field, m) // the entry brought the store, and the rule may be sound without it
@@ -61,7 +66,7 @@ func (c *ruleCompiler) mistake(field, format string, args ...any) {
 
 // rule compiles what all kinds have. Call it after the kind's own expressions,
 // so that Reads is complete.
-func (c *ruleCompiler) rule(k key, kind string, stores []string) Rule {
+func (c *ruleCompiler) rule(k expr.Key, kind string, stores []string) Rule {
 	c.compiled = true
 	c.checkName()
 	c.checkKnown("", c.option.ProtoReflect())
@@ -74,9 +79,9 @@ func (c *ruleCompiler) rule(k key, kind string, stores []string) Rule {
 		DeclaredIn: c.in.name(),
 		File:       c.in.file(),
 		Source:     strings.Join(textFields(c.option.ProtoReflect()), "\n"),
-		KeySource:  k.sources(),
+		KeySource:  k.Sources(),
 		key:        k,
-		when:       c.optional("when", c.option.GetWhen(), asCondition),
+		when:       c.optional("when", c.option.GetWhen(), expr.Condition),
 		allow:      c.allowlist("allow", c.option.GetAllow(), k),
 	}
 	if r.Line, _ = c.in.position(c.path); c.in.entry != nil {
@@ -108,7 +113,7 @@ func (c *ruleCompiler) checkName() {
 func (c *ruleCompiler) store(kind string, stores []string) string {
 	name := c.option.GetStore()
 	if !c.hasStore(name, stores) {
-		c.mistake("store", "no %s store %q is registered%s", kind, name, suggest(name, append(slices.Clone(stores), MemoryStore)))
+		c.mistake("store", "no %s store %q is registered%s", kind, name, suggest.Closest(name, append(slices.Clone(stores), MemoryStore)))
 	}
 	from := c.defaults.store
 	if name != "" || from == nil {
@@ -149,7 +154,7 @@ func (c *ruleCompiler) duration(field, text string, unset, least, most time.Dura
 func (c *ruleCompiler) lock(option *protoguardv1.Lock) *Lock {
 	l := &Lock{
 		PermitsFrom: option.GetPermitsFrom(),
-		permitsFrom: c.units("permits_from", option.GetPermitsFrom(), asUnits),
+		permitsFrom: c.units("permits_from", option.GetPermitsFrom(), expr.Units),
 		Wait:        c.duration("wait", option.GetWait(), defaultWait, 0, maxWait),
 		Lease:       c.duration("lease", option.GetLease(), defaultLease, minLease, maxDuration),
 		forEach:     option.GetForEach() != "",
@@ -162,18 +167,17 @@ func (c *ruleCompiler) lock(option *protoguardv1.Lock) *Lock {
 	if option.GetPermits() > math.MaxInt32 {
 		c.mistake("permits", "must be at most %d", math.MaxInt32)
 	}
-	k, forEach := c.key("key", option.GetKey()), c.optional("for_each", option.GetForEach(), asList)
+	k, forEach := c.key("key", option.GetKey(), expr.StateKey), c.optional("for_each", option.GetForEach(), expr.StateKeys)
 	l.Rule = c.rule(k, "lock", c.config.LockStores)
 	if l.forEach {
 		l.key = append(l.key, forEach)
-		l.KeySource = l.key.sources()
+		l.KeySource = l.key.Sources()
 	}
-	l.key.dropUnknown()
 	c.checkSameLock(l)
 	return l
 }
 
-// unscoped names the empty string, since records made without a user have that scope.
+// unscoped suggests the empty string, since that is the scope of the records that were made without a user.
 const unscoped = `callers who send the same key would get each other's answers: add interceptor.WithUser, or set a scope. ` +
 	`For anonymous callers, or to keep the records that this method already has, set scope: "''"`
 
@@ -185,36 +189,32 @@ func (c *ruleCompiler) idempotency(option *protoguardv1.Idempotency) *Idempotenc
 		Wait:           c.duration("wait", option.GetWait(), defaultWait, 0, maxWait),
 		Timeout:        c.duration("timeout", option.GetTimeout(), defaultTimeout, time.Millisecond, maxDuration),
 		Lease:          c.duration("lease", option.GetLease(), defaultLease, minLease, maxDuration),
-		scope:          c.key("scope", option.GetScope()),
-		fingerprint:    c.key("fingerprint", option.GetFingerprint()),
-		storeIf:        c.optional("store_if", option.GetStoreIf(), asCondition.afterHandler()),
+		scope:          c.key("scope", option.GetScope(), expr.RecordKey),
+		fingerprint:    c.key("fingerprint", option.GetFingerprint(), expr.RecordKey),
+		storeIf:        c.optional("store_if", option.GetStoreIf(), expr.Condition.AfterHandler()),
 	}
-	// The defaults are built by hand, so that this request stays a message even if
-	// it is of a well-known type.
-	if len(i.scope) == 0 && c.env != nil {
-		if !c.config.HasUser && !c.config.Offline {
-			c.mistake("scope", "%s", unscoped)
-		}
-		user := c.newExpression("scope", "user")
-		user.direct, user.shape = &direct{source: fromUser, kind: protoreflect.StringKind}, shape{of: types.StringType}
-		i.scope = key{user}
+	if c.env != nil {
+		c.addDefaultParts(i)
 	}
-	if len(i.fingerprint) == 0 && c.env != nil {
-		request := c.newExpression("fingerprint", "request")
-		request.direct = &direct{source: fromRequest, kind: protoreflect.MessageKind}
-		i.fingerprint, c.reads.Request = key{request}, true
-	}
-	i.ScopeSource = i.scope.sources()
+	i.ScopeSource = i.scope.Sources()
 	parts := option.GetKey()
 	if len(parts) == 0 {
 		parts = []string{`metadata["idempotency-key"]`}
 	}
-	i.Rule = c.rule(c.key("key", parts), "idempotency", c.config.IdempotencyStores)
+	i.Rule = c.rule(c.key("key", parts, expr.RecordKey), "idempotency", c.config.IdempotencyStores)
 	i.KeyVersion = option.GetKeyVersion()
-	for _, e := range slices.Concat(i.key, i.scope, i.fingerprint) {
-		if e != nil {
-			e.networkOnly = true
-		}
-	}
 	return i
+}
+
+func (c *ruleCompiler) addDefaultParts(i *Idempotency) {
+	if len(i.scope) == 0 {
+		if !c.config.HasUser && !c.config.Offline {
+			c.mistake("scope", "%s", unscoped)
+		}
+		i.scope = expr.Key{c.env.User(c.name, "scope")}
+	}
+	i.wholeRequest = expr.Key{c.env.WholeRequest(c.name, "fingerprint")}
+	if len(i.fingerprint) == 0 {
+		i.fingerprint, c.reads.Request = i.wholeRequest, true
+	}
 }

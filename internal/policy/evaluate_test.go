@@ -7,7 +7,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/protoguard/protoguard/internal/policy"
+	"github.com/protoguard/protoguard/internal/expr"
 )
 
 func TestWhenAndAllowlists(t *testing.T) {
@@ -141,7 +141,7 @@ func TestErrorsHoldNoValues(t *testing.T) {
 	call.varErr = cause
 	for i, c := range cases {
 		_, err := f.limit(i).Key(call)
-		failed, ok := errors.AsType[*policy.EvalError](err)
+		failed, ok := errors.AsType[*expr.EvalError](err)
 		if !ok || !strings.HasPrefix(err.Error(), `rule "r": key[0]: `+c[1]) ||
 			strings.Contains(fmt.Sprint(failed), "secret") || strings.Contains(err.Error(), "31337") {
 			t.Errorf("%s: %v", c[0], err)

@@ -1,15 +1,13 @@
 package policy
 
 import (
-	"crypto/sha256"
 	"encoding/binary"
 	"slices"
 	"time"
 
 	"google.golang.org/genproto/googleapis/rpc/code"
-	"google.golang.org/protobuf/reflect/protoreflect"
 
-	"github.com/protoguard/protoguard/internal/expr/canonical"
+	"github.com/protoguard/protoguard/internal/expr"
 	"github.com/protoguard/protoguard/internal/ground/keyhash"
 )
 
@@ -27,65 +25,49 @@ type Idempotency struct {
 	// user, whose value is "" for an anonymous caller.
 	ScopeSource []string
 
-	scope, fingerprint key
-	storeIf            *expression
+	scope, fingerprint expr.Key
+	wholeRequest       expr.Key // the default fingerprint
+	storeIf            *expr.Expression
 }
 
-// Key returns the call's key, or "" if every part of it is empty.
-func (i *Idempotency) Key(call Call) (string, error) {
-	key, _, err := i.KeyAndText(call)
-	return key, err
-}
-
-// KeyText returns the key in a form for people and other services: the caller's
-// own value if the key is one string or integer, else a digest in hexadecimal.
-func (i *Idempotency) KeyText(call Call) (string, error) {
-	_, text, err := i.KeyAndText(call)
-	return text, err
-}
-
-// KeyAndText returns both from one evaluation.
-func (i *Idempotency) KeyAndText(call Call) (key, text string, err error) {
-	// The text comes from the whole values, since the key shortens long ones.
-	whole, short := make([]byte, 0, keyBuffer), make([]byte, 0, keyBuffer)
-	for _, part := range i.key {
-		start := len(whole)
-		if whole, err = part.append(whole, call, maxKeyValue); err != nil {
-			return "", "", err
-		}
-		short = canonical.Shorten(append(short, whole[start:]...), len(short))
-	}
-	if canonical.IsEmpty(short) {
-		short = nil
-	}
-	return string(short), canonical.Text(whole), nil
+// KeyAndText returns the call's key, or "" if every part of it is empty. text is the key for
+// people and other services: the caller's own value if that is one string or integer, else a
+// digest in hexadecimal.
+func (i *Idempotency) KeyAndText(call expr.Call) (key, text string, err error) {
+	return i.key.BuildWithText(call)
 }
 
 // Scope returns whose key it is.
-func (i *Idempotency) Scope(call Call) (string, error) { return i.scope.build(call) }
+func (i *Idempotency) Scope(call expr.Call) (string, error) { return i.scope.Build(call) }
+
+// ScopeParts describes each of ScopeSource.
+func (i *Idempotency) ScopeParts() []expr.KeyPart { return i.scope.Parts() }
+
+// Anonymous reports whether scope, the call's [Idempotency.Scope], does not say who is calling.
+func (i *Idempotency) Anonymous(call expr.Call, scope string) bool {
+	return i.scope.NamesNobody(call, scope)
+}
 
 // ScopeFromText is [Rule.KeyFromText] for the scope. A constant scope needs no
 // values. Nor does user, which is then the anonymous caller.
 func (i *Idempotency) ScopeFromText(values ...string) (string, error) {
 	switch {
 	case len(values) > 0:
-	case i.scope.isConstant():
-		return i.scope.build(nil)
+	case i.scope.IsConstant():
+		return i.scope.Build(nil)
 	case slices.Equal(i.ScopeSource, []string{"user"}):
 		values = []string{""}
 	}
-	return i.scope.fromText(values)
+	return i.scope.FromText(values)
 }
 
 // Fingerprint returns what a retry must repeat: a version byte and a SHA-256
 // digest. Take it before the handler, which may change the request.
-func (i *Idempotency) Fingerprint(call Call) (string, error) {
-	var buffer [keyBuffer]byte
-	parts, err := i.fingerprint.append(buffer[:0], call, maxFingerprintValue)
+func (i *Idempotency) Fingerprint(call expr.Call) (string, error) {
+	sum, err := i.fingerprint.Digest(call)
 	if err != nil {
 		return "", err
 	}
-	sum := sha256.Sum256(parts)
 	return fingerprintVersion + string(sum[:]), nil
 }
 
@@ -93,8 +75,8 @@ func (i *Idempotency) Fingerprint(call Call) (string, error) {
 // Fingerprints of different versions say nothing about each other.
 func (i *Idempotency) FingerprintVersion() uint32 {
 	parts := []string{fingerprintVersion}
-	if !i.fingerprint.isWholeRequest() {
-		parts = append(parts, i.fingerprint.sources()...)
+	if !i.fingerprint.IsWholeRequest() {
+		parts = append(parts, i.fingerprint.Sources()...)
 	}
 	sum := keyhash.Sum(parts...)
 	return max(binary.BigEndian.Uint32(sum[:]), 1)
@@ -102,18 +84,16 @@ func (i *Idempotency) FingerprintVersion() uint32 {
 
 // WithDefaultFingerprint returns the rule as it would be without the option fingerprint.
 func (i *Idempotency) WithDefaultFingerprint() *Idempotency {
-	first, rule := i.fingerprint[0], *i
-	rule.fingerprint = key{{
-		source: "request", rule: first.rule, field: first.field, request: first.request,
-		direct: &direct{source: fromRequest, kind: protoreflect.MessageKind},
-	}}
+	rule := *i
+	rule.fingerprint = i.wholeRequest
 	return &rule
 }
 
-func (k key) isWholeRequest() bool {
-	d := k[0].direct
-	return len(k) == 1 && d != nil && d.source == fromRequest && len(d.path) == 0
-}
+// FingerprintsWholeRequest reports whether the fingerprint is the default, which no option has narrowed.
+func (i *Idempotency) FingerprintsWholeRequest() bool { return i.fingerprint.IsWholeRequest() }
+
+// LateInputs returns what store_if reads. The handler, which runs before it, could change that.
+func (i *Idempotency) LateInputs() expr.Inputs { return expr.InputsOf(i.storeIf) }
 
 // HasStoreIf reports whether the rule sets store_if. Only then does a false
 // [Idempotency.StoreIf] say that the call had no effect.
@@ -122,9 +102,9 @@ func (i *Idempotency) HasStoreIf() bool { return i.storeIf != nil }
 // StoreIf reports whether a finished call's result is kept. With an error it
 // returns true, because the call may have had its effect. By default it is false
 // for the codes that invite a retry, which are no final answer.
-func (i *Idempotency) StoreIf(call Call) (bool, error) {
+func (i *Idempotency) StoreIf(call expr.Call) (bool, error) {
 	if i.storeIf != nil {
-		store, err := i.storeIf.boolean(call)
+		store, err := i.storeIf.Bool(call)
 		return store || err != nil, err
 	}
 	switch status, _ := call.Status(); code.Code(status) {

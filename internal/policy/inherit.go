@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/protoguard/protoguard/internal/ground/suggest"
 	"github.com/protoguard/protoguard/rules"
 )
 
@@ -60,7 +61,7 @@ func (c *compiler) inherit(outer inheritance, d *declaration, level Level) inher
 }
 
 func noInheritedRule(name string, inherited []string) string {
-	return fmt.Sprintf("no inherited rule is named %q%s", name, suggest(name, inherited))
+	return fmt.Sprintf("no inherited rule is named %q%s", name, suggest.Closest(name, inherited))
 }
 
 // bases returns the services that a service or an entry extends, the farthest first.
@@ -90,11 +91,11 @@ func (c *compiler) missingBase(d *declaration, name string) {
 		return
 	}
 	d.baseMissing = true
-	hint := suggest(name, c.serviceNames)
+	hint := suggest.Closest(name, c.serviceNames)
 	if d.entry != nil {
 		c.incomplete = true
 	} else if full := string(d.owner.ParentFile().Package()) + "." + name; c.services[full] != nil {
-		hint = didYouMean(full)
+		hint = suggest.DidYouMean(full)
 	}
 	m := rules.Mistake{Field: "extends", Problem: fmt.Sprintf("there is no service %q: give its full name, and import its file%s", name, hint)}
 	if !d.entry.tolerates(name+".*", d.locate(m.Field, m)) {
@@ -112,7 +113,7 @@ func (c *compiler) checkPolicy(d *declaration, level Level) {
 		c.policyMistake(d, "extends", "%s", problem)
 	}
 	if name := d.policy.GetStore(); !c.hasStore(name, c.allStores()) {
-		c.policyMistake(d, "store", "no store %q is registered%s", name, suggest(name, append(c.allStores(), MemoryStore)))
+		c.policyMistake(d, "store", "no store %q is registered%s", name, suggest.Closest(name, append(c.allStores(), MemoryStore)))
 	}
 	if problem := c.checkHandler(d.policy.GetOnReject()); problem != "" {
 		c.policyMistake(d, "on_reject", "%s", problem)
@@ -138,5 +139,5 @@ func (c *compiler) checkHandler(name string) (problem string) {
 	if name == "" || c.config.Offline || slices.Contains(c.config.Handlers, name) {
 		return ""
 	}
-	return fmt.Sprintf("no handler %q is registered%s", name, suggest(name, c.config.Handlers))
+	return fmt.Sprintf("no handler %q is registered%s", name, suggest.Closest(name, c.config.Handlers))
 }

@@ -5,6 +5,8 @@ import (
 	"math"
 	"slices"
 	"time"
+
+	"github.com/protoguard/protoguard/internal/expr"
 )
 
 // Lock is a compiled protoguard.v1.Lock, with its defaults filled in.
@@ -19,15 +21,15 @@ type Lock struct {
 
 	// forEach says that the key's last part is a list.
 	forEach     bool
-	permitsFrom *expression
+	permitsFrom *expr.Expression
 }
 
 // Resolve returns the lock's permits for the call, from 0 to 2^31-1.
-func (l *Lock) Resolve(call Call) (permits int, err error) {
+func (l *Lock) Resolve(call expr.Call) (permits int, err error) {
 	if l.permitsFrom == nil {
 		return l.Permits, nil
 	}
-	n, err := l.permitsFrom.units(call)
+	n, err := l.permitsFrom.Units(call)
 	return int(min(n, math.MaxInt32)), err
 }
 
@@ -35,20 +37,15 @@ func (l *Lock) Resolve(call Call) (permits int, err error) {
 // for_each gives an empty list. The labels are the element of for_each behind each
 // key: a string as it is, an integer or enum in decimal, anything else as a digest
 // in hexadecimal. Without for_each, labels is nil.
-func (l *Lock) LabelledKeys(call Call) (keys, labels []string, err error) {
+func (l *Lock) LabelledKeys(call expr.Call) (keys, labels []string, err error) {
 	if !l.forEach {
-		key, err := l.key.build(call)
+		key, err := l.key.Build(call)
 		if err != nil {
 			return nil, nil, err
 		}
 		return []string{key}, nil, nil
 	}
-	last := len(l.key) - 1
-	prefix, err := l.key[:last].build(call)
-	if err != nil {
-		return nil, nil, err
-	}
-	labelled, err := l.key[last].elementKeys(prefix, call)
+	labelled, err := l.key.BuildEach(call)
 	keys = slices.Sorted(maps.Keys(labelled))
 	for _, key := range keys {
 		labels = append(labels, labelled[key])

@@ -3,13 +3,11 @@ package policy_test
 import (
 	"errors"
 	"fmt"
-	"os"
-	"os/exec"
-	"slices"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/protoguard/protoguard/internal/expr"
 	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/testing/expect"
 )
@@ -25,14 +23,6 @@ func TestSpellingsOfAZone(t *testing.T) {
 	} {
 		l := compile(t, inZone(text)).limit(0).Limits[0]
 		expect.Equal(t, text, fmt.Sprint(l.Location, " ", l.Period, " ", l.Per), want+" month 0s")
-	}
-}
-
-func TestEveryListedZoneLoadsAsItself(t *testing.T) {
-	for name := range strings.FieldsSeq(string(must(os.ReadFile("zones.txt")))) {
-		zone, err := policy.LoadZone(name)
-		expect.NoError(t, err)
-		expect.Equal(t, "zone", zone.String(), name)
 	}
 }
 
@@ -68,16 +58,10 @@ func TestPeriodEnd(t *testing.T) {
 		call := f.call(c.request)
 		call.plan = c.plan
 		got, err := f.limit(c.method).Limits[0].PeriodEnd(call)
-		failure, failed := errors.AsType[*policy.EvalError](err)
+		failure, failed := errors.AsType[*expr.EvalError](err)
 		if c.failure == "" && !got.Equal(end) || c.failure != "" && (!failed || failure.Field != "limit[0].resets_at" || !strings.Contains(failure.Reason, c.failure)) {
 			t.Errorf("%+v: got %v, %v", c, got, err)
 		}
 	}
 	expect.Equal(t, "what a stream must wait for", []policy.Reads{f.plans[0].Reads, f.plans[1].Reads}, []policy.Reads{{Vars: true}, {Request: true}})
-}
-
-// Package time prefers the machine's zone files, so no other test would miss the import.
-func TestZonesAreLinkedIn(t *testing.T) {
-	imports := must(exec.CommandContext(t.Context(), "go", "list", "-f", `{{join .Imports " "}}`).Output())
-	expect.Equal(t, "imports time/tzdata", slices.Contains(strings.Fields(string(imports)), "time/tzdata"), true)
 }

@@ -7,9 +7,6 @@
 package policy
 
 import (
-	"net/netip"
-
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
 	"github.com/protoguard/protoguard/rules"
@@ -78,24 +75,8 @@ type Reads struct {
 	Request, Vars, Response bool
 }
 
-// Call is what expressions read. Its methods are called only when needed, but
-// possibly more than once, so the costly ones should remember their answer.
-type Call interface {
-	// Request returns the request. Nil stands for the empty message.
-	Request() proto.Message
-	// ClientIP returns the caller's address. The zero Addr reads as "".
-	ClientIP() netip.Addr
-	// User returns "" for an anonymous caller.
-	User() string
-	// Header returns the first value of a header, or "". The name is lower case.
-	Header(name string) string
-	// Var returns the value of one of Config.Vars.
-	Var(name string) (string, error)
-	// Response returns the response, or the last message that a stream sent. Nil
-	// stands for the empty message. It is ignored unless the status is OK.
-	Response() proto.Message
-	// Status returns the handler's gRPC status code and message.
-	Status() (code uint32, message string)
+func (r Reads) and(other Reads) Reads {
+	return Reads{r.Request || other.Request, r.Vars || other.Vars, r.Response || other.Response}
 }
 
 // Level is where a rule was declared, seen from the method that it applies to.

@@ -9,6 +9,7 @@ import (
 
 	"google.golang.org/protobuf/reflect/protoreflect"
 
+	"github.com/protoguard/protoguard/internal/ground/suggest"
 	"github.com/protoguard/protoguard/internal/policy/policyfile"
 	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
 	"github.com/protoguard/protoguard/rules"
@@ -59,7 +60,7 @@ func (c *compiler) readPolicyFile(file *rules.PolicyFile) {
 	}
 	for _, p := range problems {
 		c.incomplete = true
-		c.mistakes = append(c.mistakes, rules.Mistake{File: file.Name, Line: p.Line, Column: p.Column, Problem: p.Text + suggestChoice(p.Typed, p.Choices)})
+		c.mistakes = append(c.mistakes, rules.Mistake{File: file.Name, Line: p.Line, Column: p.Column, Problem: p.Text + suggest.Choice(p.Typed, p.Choices)})
 	}
 	bySelector := map[string]*declaration{}
 	for _, e := range entries {

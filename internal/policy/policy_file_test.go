@@ -238,7 +238,7 @@ func TestEntriesCompileInProportion(t *testing.T) {
 	perMethod := func(methods int) uint64 {
 		files := must(protodesc.NewFiles(prototest.LargeAPI(t, methods)))
 		c := withPolicies(config, entryForEach(methods))
-		return allocatedBytes(func() {
+		return expect.AllocatedBytes(func() {
 			expect.Equal(t, "rules of the last method", len(compileFiles(t, files, c).Plans()[methods-1].RateLimits), 3)
 		}) / uint64(methods)
 	}

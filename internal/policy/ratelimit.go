@@ -3,11 +3,9 @@ package policy
 import (
 	"time"
 
+	"github.com/protoguard/protoguard/internal/expr"
 	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
 )
-
-// maxUnits bounds counts, bursts and costs, which Redis's Lua must add exactly.
-const maxUnits = 1_000_000_000_000_000
 
 // RateLimit is a compiled protoguard.v1.RateLimit.
 type RateLimit struct {
@@ -36,7 +34,7 @@ type RateLimit struct {
 	// TrackTop allows the values of the busiest keys to be stored.
 	TrackTop bool
 
-	cost, countIf, finalCost *expression
+	cost, countIf, finalCost *expr.Expression
 }
 
 // Limit is a compiled protoguard.v1.Limit.
@@ -59,21 +57,21 @@ type Limit struct {
 	// Varies says that Resolve or PeriodEnd depends on the call.
 	Varies bool
 
-	countFrom, resetsAt *expression
+	countFrom, resetsAt *expr.Expression
 	allow               allowlist
 }
 
 // Key returns the key of the counter that the call draws on.
-func (r *RateLimit) Key(call Call) (string, error) { return r.key.build(call) }
+func (r *RateLimit) Key(call expr.Call) (string, error) { return r.key.Build(call) }
 
 // Cost returns what the call takes on admission, from 0 to 10^15.
-func (r *RateLimit) Cost(call Call) (int64, error) {
+func (r *RateLimit) Cost(call expr.Call) (int64, error) {
 	if r.cost == nil {
 		return 1, nil
 	}
-	cost, err := r.cost.units(call)
-	if cost > maxUnits {
-		return 0, r.cost.fail("the value is above 10^15")
+	cost, err := r.cost.Units(call)
+	if cost > expr.MaxUnits {
+		return 0, r.cost.Fail("the value is above 10^15")
 	}
 	return cost, err
 }
@@ -81,9 +79,9 @@ func (r *RateLimit) Cost(call Call) (int64, error) {
 // FinalCost returns what a finished call is charged: 0 where count_if is false,
 // else final_cost (at most 10^15), else reserved. With an error it returns
 // reserved, because a call of unknown outcome counts.
-func (r *RateLimit) FinalCost(call Call, reserved int64) (int64, error) {
+func (r *RateLimit) FinalCost(call expr.Call, reserved int64) (int64, error) {
 	if r.countIf != nil {
-		counts, err := r.countIf.boolean(call)
+		counts, err := r.countIf.Bool(call)
 		if err != nil {
 			return reserved, err
 		}
@@ -94,29 +92,33 @@ func (r *RateLimit) FinalCost(call Call, reserved int64) (int64, error) {
 	if r.finalCost == nil {
 		return reserved, nil
 	}
-	cost, err := r.finalCost.units(call)
+	cost, err := r.finalCost.Units(call)
 	if err != nil {
 		return reserved, err
 	}
-	return min(cost, maxUnits), nil
+	return min(cost, expr.MaxUnits), nil
 }
+
+// LateInputs returns what count_if and final_cost read. The handler, which runs
+// before them, could change that.
+func (r *RateLimit) LateInputs() expr.Inputs { return expr.InputsOf(r.countIf, r.finalCost) }
 
 // Resolve returns the limit's count for the call, at most 10^15, and whether
 // its allowlist exempts the call. For an exempt call, count is Count.
-func (l *Limit) Resolve(call Call) (count int64, exempt bool, err error) {
+func (l *Limit) Resolve(call expr.Call) (count int64, exempt bool, err error) {
 	exempt, err = l.allow.matches(call)
 	if exempt || err != nil || l.countFrom == nil {
 		return l.Count, exempt, err
 	}
-	count, err = l.countFrom.units(call)
-	return min(count, maxUnits), false, err
+	count, err = l.countFrom.Units(call)
+	return min(count, expr.MaxUnits), false, err
 }
 
 // PeriodEnd returns what resets_at gives for the call, which is after 1970. For
 // a limit without resets_at it returns the zero Time.
-func (l *Limit) PeriodEnd(call Call) (time.Time, error) {
+func (l *Limit) PeriodEnd(call expr.Call) (time.Time, error) {
 	if l.resetsAt == nil {
 		return time.Time{}, nil
 	}
-	return l.resetsAt.timestamp(call)
+	return l.resetsAt.Time(call)
 }

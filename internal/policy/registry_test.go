@@ -2,7 +2,6 @@ package policy_test
 
 import (
 	"fmt"
-	"runtime"
 	"strings"
 	"testing"
 
@@ -11,21 +10,14 @@ import (
 	"google.golang.org/protobuf/reflect/protoregistry"
 
 	"github.com/protoguard/protoguard/internal/policy"
+	"github.com/protoguard/protoguard/internal/testing/expect"
 	"github.com/protoguard/protoguard/internal/testing/prototest"
 )
-
-func allocatedBytes(run func()) uint64 {
-	var before, after runtime.MemStats
-	runtime.ReadMemStats(&before)
-	run()
-	runtime.ReadMemStats(&after)
-	return after.TotalAlloc - before.TotalAlloc
-}
 
 func TestCompileIsLinear(t *testing.T) {
 	perMethod := func(methods int) uint64 {
 		files := must(protodesc.NewFiles(prototest.LargeAPI(t, methods)))
-		return allocatedBytes(func() {
+		return expect.AllocatedBytes(func() {
 			if got := len(compileFiles(t, files, config).Plans()); got != methods {
 				t.Fatalf("%d plans for %d methods", got, methods)
 			}

@@ -1,5 +1,7 @@
 package policy
 
+import "github.com/protoguard/protoguard/internal/expr"
+
 // The names of the built-in stores. Every server has the first, and one with Redis the second.
 const (
 	MemoryStore = "memory"
@@ -31,15 +33,15 @@ type Rule struct {
 	// Reads covers all of the rule's expressions.
 	Reads Reads
 
-	key   key
-	when  *expression
+	key   expr.Key
+	when  *expr.Expression
 	allow allowlist
 }
 
 // Applies reports whether the call passes `when` and is on no allowlist.
-func (r *Rule) Applies(call Call) (bool, error) {
+func (r *Rule) Applies(call expr.Call) (bool, error) {
 	if r.when != nil {
-		if applies, err := r.when.boolean(call); !applies {
+		if applies, err := r.when.Bool(call); !applies {
 			return false, err
 		}
 	}
@@ -51,5 +53,16 @@ func (r *Rule) Applies(call Call) (bool, error) {
 // each of KeySource, written as a person would: +15550100, 2001:db8::1, 42,
 // PLAN_PRO. Lists, maps and messages are written in JSON.
 func (r *Rule) KeyFromText(values ...string) (string, error) {
-	return r.key.fromText(values)
+	return r.key.FromText(values)
+}
+
+// KeyParts describes each of KeySource.
+func (r *Rule) KeyParts() []expr.KeyPart { return r.key.Parts() }
+
+// KeyValues returns the values of the key's parts for a call: see [expr.Key.Values].
+func (r *Rule) KeyValues(call expr.Call) ([]string, error) { return r.key.Values(call) }
+
+// KeyValuesFromText returns what [Rule.KeyValues] would for a key that a person has written.
+func (r *Rule) KeyValuesFromText(values ...string) ([]string, error) {
+	return r.key.ValuesFromText(values...)
 }

@@ -9,6 +9,7 @@ import (
 
 	"google.golang.org/protobuf/reflect/protoreflect"
 
+	"github.com/protoguard/protoguard/internal/ground/suggest"
 	"github.com/protoguard/protoguard/internal/policy/policyfile"
 )
 
@@ -54,7 +55,7 @@ func (x *selectorIndex) whyUnmatched(selector string) (problem string, certain b
 	problem = fmt.Sprintf("%.200q matches no method", selector)
 	folded := strings.ToLower(strings.Join(strings.Fields(selector), ""))
 	if meant := cmp.Or(x.folded[folded], x.folded[strings.TrimRight(folded, ".*")+".*"]); meant != "" {
-		return problem + didYouMean(meant), true
+		return problem + suggest.DidYouMean(meant), true
 	}
 	if !policyfile.ValidSelector(selector) {
 		return problem + `: write one method's full name, or a prefix that ends in ".*"` + x.nearMiss(selector), true
@@ -70,8 +71,8 @@ func (x *selectorIndex) nearMiss(selector string) string {
 	tail := "." + strings.ToLower(selector)
 	for _, valid := range x.valid {
 		if lower := strings.ToLower(valid); strings.HasSuffix(lower, tail) || strings.HasSuffix(lower, tail+".*") {
-			return didYouMean(valid)
+			return suggest.DidYouMean(valid)
 		}
 	}
-	return suggest(selector, x.valid)
+	return suggest.Closest(selector, x.valid)
 }

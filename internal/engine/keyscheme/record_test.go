@@ -10,6 +10,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/protoguard/protoguard/internal/expr"
 	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/redislink"
 	"github.com/protoguard/protoguard/internal/testing/expect"
@@ -37,10 +38,10 @@ func open(t *testing.T, link *redislink.Link, entries ...*Entry) *Record {
 func samples() []*Entry {
 	return []*Entry{
 		{Method: "/shop.v1.Orders/Pay", Rule: &policy.Rule{Name: "idempotency"}, Scheme: Scheme{
-			Key: []policy.KeyPart{{Expression: "request.id", Type: "number"}}, Scope: []policy.KeyPart{{Expression: "user", Type: "string"}}, Store: "postgres",
+			Key: []expr.KeyPart{{Expression: "request.id", Type: "number"}}, Scope: []expr.KeyPart{{Expression: "user", Type: "string"}}, Store: "postgres",
 		}},
 		{Method: "/shop.v1.Orders/List", Rule: &policy.Rule{Name: "free plan", KeyVersion: 2}, Scheme: Scheme{
-			Key: []policy.KeyPart{{Expression: "client_ip", Type: "string", IPv6Prefix: 64}}, Shared: true, Store: "redis",
+			Key: []expr.KeyPart{{Expression: "client_ip", Type: "string", IPv6Prefix: 64}}, Shared: true, Store: "redis",
 		}},
 	}
 }

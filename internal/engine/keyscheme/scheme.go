@@ -14,16 +14,16 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/protoguard/protoguard/internal/policy"
+	"github.com/protoguard/protoguard/internal/expr"
 )
 
 // A Scheme is what decides where a call's state lies, besides the names of its method
 // and its rule. Its JSON is stored: see docs/formats.md.
 type Scheme struct {
-	Key    []policy.KeyPart `json:"key,omitempty"`
-	Scope  []policy.KeyPart `json:"scope,omitempty"`
-	Shared bool             `json:"shared,omitempty"`
-	Store  string           `json:"store"`
+	Key    []expr.KeyPart `json:"key,omitempty"`
+	Scope  []expr.KeyPart `json:"scope,omitempty"`
+	Shared bool           `json:"shared,omitempty"`
+	Store  string         `json:"store"`
 }
 
 // differences lists how s differs from a stored scheme.
@@ -37,14 +37,14 @@ func (s Scheme) differences(stored string) (all []string) {
 			all = append(all, fmt.Sprintf("%s was %v, and is now %v", what, before, now))
 		}
 	}
-	add(slices.EqualFunc(was.Key, s.Key, policy.KeyPart.Equal), "key", describe(was.Key), describe(s.Key))
-	add(slices.EqualFunc(was.Scope, s.Scope, policy.KeyPart.Equal), "scope", describe(was.Scope), describe(s.Scope))
+	add(slices.EqualFunc(was.Key, s.Key, expr.KeyPart.Equal), "key", describe(was.Key), describe(s.Key))
+	add(slices.EqualFunc(was.Scope, s.Scope, expr.KeyPart.Equal), "scope", describe(was.Scope), describe(s.Scope))
 	add(was.Shared == s.Shared, "shared", was.Shared, s.Shared)
 	add(was.Store == s.Store, "store", strconv.Quote(was.Store), strconv.Quote(s.Store))
 	return all
 }
 
-func describe(parts []policy.KeyPart) string {
+func describe(parts []expr.KeyPart) string {
 	var texts []string
 	for _, p := range parts {
 		notes := cmp.Or(p.Type, "of another type")

@@ -10,6 +10,7 @@ import (
 
 	"github.com/protoguard/protoguard/internal/engine/override"
 	"github.com/protoguard/protoguard/internal/engine/safeguard"
+	"github.com/protoguard/protoguard/internal/expr"
 	"github.com/protoguard/protoguard/internal/ground/duration"
 	"github.com/protoguard/protoguard/internal/policy"
 	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
@@ -55,7 +56,7 @@ type Limit struct {
 	Provisional bool
 	Safeguard   *safeguard.Safeguard // nil for most
 	// ReadLate is what the rule reads of the call after the handler has run.
-	ReadLate policy.Inputs
+	ReadLate expr.Inputs
 }
 
 // Bind ties a rule of plan to a store. Nil means the limiter's own.
@@ -90,7 +91,7 @@ func Bind(plan *policy.Plan, r *policy.RateLimit, store ratelimit.Store) *Limit 
 
 // Check returns the call's request to the limiter, unless the rule does not apply
 // to it. With an error, the check's Rule still says whether it is a shadow.
-func (l *Limit) Check(call policy.Call, overrides override.Set) (check ratelimit.Check, applies bool, err error) {
+func (l *Limit) Check(call expr.Call, overrides override.Set) (check ratelimit.Check, applies bool, err error) {
 	if check, applies, err = l.Counter(call, overrides); applies {
 		check.Cost, err = l.Cost(call)
 	}
@@ -98,7 +99,7 @@ func (l *Limit) Check(call policy.Call, overrides override.Set) (check ratelimit
 }
 
 // Counter is Check without the cost.
-func (l *Limit) Counter(call policy.Call, overrides override.Set) (check ratelimit.Check, applies bool, err error) {
+func (l *Limit) Counter(call expr.Call, overrides override.Set) (check ratelimit.Check, applies bool, err error) {
 	o := overrides.Everyone
 	if IsOff(o) && len(overrides.ByKey) == 0 {
 		return check, false, nil
@@ -145,7 +146,7 @@ func (l *Limit) Under(o *override.Override) *ratelimit.Rule {
 
 // ForCall returns the rule with the call's own counts and period, and whether any
 // of its limits applies to the call.
-func (l *Limit) ForCall(call policy.Call, rule ratelimit.Rule, o *override.Override) (_ *ratelimit.Rule, limited bool, _ error) {
+func (l *Limit) ForCall(call expr.Call, rule ratelimit.Rule, o *override.Override) (_ *ratelimit.Rule, limited bool, _ error) {
 	rule.Limits = slices.Clone(rule.Limits)
 	for i, limit := range l.Limits {
 		count, exempt, err := limit.Resolve(call)
@@ -165,7 +166,7 @@ func (l *Limit) ForCall(call policy.Call, rule ratelimit.Rule, o *override.Overr
 }
 
 func inCountFrom(err error) bool {
-	failure, ok := errors.AsType[*policy.EvalError](err)
+	failure, ok := errors.AsType[*expr.EvalError](err)
 	return ok && strings.HasSuffix(failure.Field, ".count_from")
 }
 

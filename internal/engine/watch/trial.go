@@ -10,6 +10,7 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/rate"
 	"github.com/protoguard/protoguard/internal/engine/telemetry"
 	"github.com/protoguard/protoguard/internal/engine/top"
+	"github.com/protoguard/protoguard/internal/expr"
 	"github.com/protoguard/protoguard/internal/ground/drain"
 	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/redislink"
@@ -62,7 +63,7 @@ func TrialList(trial *override.Override) top.List {
 
 // ruleFor returns the call's rule under the trial, or nil if that cannot be evaluated.
 // The live rule has evaluated the same expressions, so no function of the user's runs.
-func (t *trials) ruleFor(l *rate.Limit, trial *override.Override, input policy.Call) *ratelimit.Rule {
+func (t *trials) ruleFor(l *rate.Limit, trial *override.Override, input expr.Call) *ratelimit.Rule {
 	rule := l.Under(trial)
 	if l.Varies {
 		var err error

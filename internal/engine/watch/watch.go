@@ -7,7 +7,7 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/rate"
 	"github.com/protoguard/protoguard/internal/engine/telemetry"
 	"github.com/protoguard/protoguard/internal/engine/top"
-	"github.com/protoguard/protoguard/internal/policy"
+	"github.com/protoguard/protoguard/internal/expr"
 	"github.com/protoguard/protoguard/ratelimit"
 )
 
@@ -38,7 +38,7 @@ type subject struct {
 }
 
 // Watch returns a Watch on a check of l, or nil if operators have no use for one.
-func (t *Tracker) Watch(method string, l *rate.Limit, check ratelimit.Check, overrides override.Set, input policy.Call) *Watch {
+func (t *Tracker) Watch(method string, l *rate.Limit, check ratelimit.Check, overrides override.Set, input expr.Call) *Watch {
 	var trial *override.Override
 	if overrides.HasTrials() {
 		trial = overrides.TrialFor(override.HashKey(l.Name, check.Key))
