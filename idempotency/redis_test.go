@@ -28,8 +28,9 @@ func TestRedisStoredFormat(t *testing.T) {
 	var fixtures []struct {
 		Key, RedisKey, Hex, State, Result string
 		Attempt                           int
+		FingerprintVersion                uint32
 	}
-	text, err := os.ReadFile("testdata/redis_v1.json")
+	text, err := os.ReadFile("testdata/redis.json")
 	expect.NoError(t, err)
 	expect.NoError(t, json.Unmarshal(text, &fixtures))
 	redistest.Each(t, func(t *testing.T, client redis.UniversalClient) {
@@ -40,7 +41,7 @@ func TestRedisStoredFormat(t *testing.T) {
 			expect.NoError(t, client.Set(t.Context(), f.RedisKey, value, time.Minute).Err())
 			req := with(payRerun, func(r *idempotency.Request) { r.Key, r.Wait = f.Key, idempotency.NoWait })
 			got, err := r.Inspect(t.Context(), req)
-			if err != nil || got.State.String() != f.State || got.Attempt != f.Attempt || string(got.Result) != f.Result {
+			if err != nil || got.State.String() != f.State || got.Attempt != f.Attempt || string(got.Result) != f.Result || got.FingerprintVersion != f.FingerprintVersion {
 				t.Errorf("%s reads as %+v, %v", f.Key, got, err)
 			}
 			switch f.State {
@@ -64,10 +65,10 @@ func TestUnreadableRecordNeverRunsAgain(t *testing.T) {
 		for _, damage := range []func() error{
 			func() error { return client.Set(ctx, key, "", 0).Err() },
 			func() error { return client.Set(ctx, key, good[:30], 0).Err() },
-			func() error { return client.Set(ctx, key, good[:41], 0).Err() },
+			func() error { return client.Set(ctx, key, good[:45], 0).Err() },
 			func() error { return client.Set(ctx, key, good+"x", 0).Err() },
-			func() error { return client.Set(ctx, key, "2"+good[1:], 0).Err() },
-			func() error { return client.Set(ctx, key, "1z"+good[2:], 0).Err() },
+			func() error { return client.Set(ctx, key, "3"+good[1:], 0).Err() },
+			func() error { return client.Set(ctx, key, "2z"+good[2:], 0).Err() },
 			func() error { return client.Set(ctx, key, "1v"+good[2:], 0).Err() }, // one byte from a free key
 			func() error { return client.Set(ctx, key, "1v!"+good[3:], 0).Err() },
 			func() error { return client.HSet(ctx, key, "another", "type").Err() },

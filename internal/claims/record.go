@@ -9,41 +9,38 @@ import (
 
 // A record in Redis is one string, which redis.lua reads too:
 //
-//	version      1 byte    '1'
-//	state        1 byte    one of the tags below
-//	watched      1 byte    'w' if a duplicate waits for a notification, else '-'
-//	token        16 bytes  random, or 9 random, versionMark and the fingerprint's version
-//	fingerprint  16 bytes
-//	attempt      6 digits
-//	tail         running, abandoned: the lease's end, in decimal microseconds
-//	             completed: the result
+//	version              1 byte    '2'
+//	state                1 byte    one of the tags below
+//	watched              1 byte    'w' if a duplicate waits for a notification, else '-'
+//	token                16 bytes
+//	fingerprint          16 bytes
+//	attempt              6 digits
+//	fingerprint version  4 bytes, big-endian
+//	tail                 running, abandoned: the lease's end, in decimal microseconds
+//	                     completed: the result
+//
+// redis.lua converts a record of version 1 as it reads it.
 const (
-	recordVersion = '1'
+	recordVersion = '2'
 
 	tagRunning   = 'r'
 	tagAbandoned = 'a'
 	tagCompleted = 'c'
 	tagDropped   = 'd'
 
-	// The format has no spare byte, and older readers only compare a token.
-	versionMark = "\xf1\x9e\x01"
-
-	markAt        = 12
-	versionAt     = 15
+	tokenAt       = 3
 	fingerprintAt = 19
 	attemptAt     = 35
-	tailAt        = 41
+	versionAt     = 41
+	tailAt        = 45
 )
 
 func encodeRecord(tag byte, t *Ticket, attempt int, tail []byte) string {
 	head := [tailAt]byte{recordVersion, tag, '-'}
-	copy(head[3:], t.Token[:])
-	if t.FingerprintVersion != 0 {
-		copy(head[markAt:], versionMark)
-		binary.BigEndian.PutUint32(head[versionAt:], t.FingerprintVersion)
-	}
+	copy(head[tokenAt:], t.Token[:])
+	binary.BigEndian.PutUint32(head[versionAt:], t.FingerprintVersion)
 	copy(head[fingerprintAt:], t.Fingerprint[:])
-	for i := tailAt - 1; i >= attemptAt; i, attempt = i-1, attempt/10 {
+	for i := versionAt - 1; i >= attemptAt; i, attempt = i-1, attempt/10 {
 		head[i] = "0123456789"[attempt%10]
 	}
 	var b strings.Builder
@@ -59,15 +56,13 @@ func decodeRecord(stored string, now int64) Record {
 	if len(stored) < tailAt || stored[0] != recordVersion {
 		return unreadable
 	}
-	attempt, err := strconv.ParseUint(stored[attemptAt:tailAt], 10, 31)
+	attempt, err := strconv.ParseUint(stored[attemptAt:versionAt], 10, 31)
 	if err != nil {
 		return unreadable
 	}
 	r, tail := Record{Attempt: int(attempt)}, stored[tailAt:]
 	copy(r.Fingerprint[:], stored[fingerprintAt:])
-	if stored[markAt:versionAt] == versionMark {
-		r.FingerprintVersion = binary.BigEndian.Uint32([]byte(stored[versionAt:fingerprintAt]))
-	}
+	r.FingerprintVersion = binary.BigEndian.Uint32([]byte(stored[versionAt:tailAt]))
 	switch tag := stored[1]; tag {
 	case tagCompleted:
 		r.State, r.Result = Completed, []byte(tail)

@@ -17,7 +17,7 @@ func FuzzDecodeRecord(f *testing.F) {
 			t.Fatalf("%q reads as %+v", stored, r)
 		}
 		if r.State == Completed {
-			if again := encodeRecord(tagCompleted, &Ticket{Fingerprint: r.Fingerprint}, r.Attempt, r.Result); again[fingerprintAt:] != stored[fingerprintAt:] {
+			if again := encodeRecord(tagCompleted, &Ticket{Fingerprint: r.Fingerprint, FingerprintVersion: r.FingerprintVersion}, r.Attempt, r.Result); again[fingerprintAt:] != stored[fingerprintAt:] {
 				t.Fatalf("%q is written back as %q", stored, again)
 			}
 		}

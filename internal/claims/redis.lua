@@ -1,21 +1,32 @@
 -- One operation on one record. record.go describes its layout:
 --
---   1 version | 2 state | 3 watched | 4-19 token | 20-35 fingerprint | 36-41 attempt | 42- tail
+--   1 version | 2 state | 3 watched | 4-19 token | 20-35 fingerprint | 36-41 attempt |
+--   42-45 the fingerprint's version | 46- tail
 --
 -- args[1] names the operation. args[2], where there is one, is the caller's own record
 -- up to its tail, so that the usual paths only compare and concatenate.
 
 local sub, find, call, pcall_redis = string.sub, string.find, redis.call, redis.pcall
 local YES, NO = {'1'}, {'0'}
-local RUNNING, ABANDONED, VOID = '1r', '1a', '1v!'
-local HEAD = 41
+local RUNNING, ABANDONED, VOID = '2r', '2a', '1v!'
+local HEAD = 45
+
+-- Version 1 had no field for the fingerprint's version. If it had one at all, that
+-- was the end of the token, behind three bytes that marked it.
+local function converted(record)
+  if not record or #record < 41 or not find(record, '^1[racd]') then
+    return record
+  end
+  local version = sub(record, 13, 15) == string.char(241, 158, 1) and sub(record, 16, 19) or string.char(0, 0, 0, 0)
+  return '2' .. sub(record, 2, 41) .. version .. sub(record, 42)
+end
 
 -- Returns false for no record. A value of another type reads as unreadable.
 local function read(key)
   local record = pcall_redis('GET', key)
   if type(record) ~= 'table' then
     assert(not record or sub(record, 1, #MOVED) ~= MOVED, 'the record has moved to another partition')
-    return record
+    return converted(record)
   end
   if not find(record.err, 'WRONGTYPE', 1, true) then
     error(record)
@@ -36,7 +47,7 @@ end
 local function lease_left(record, now)
   local kind = sub(record, 1, 2)
   if kind == RUNNING or kind == ABANDONED then
-    local lease_end = string.match(record, '^%d%d%d%d%d%d(%d+)$', 36)
+    local lease_end = find(sub(record, 36, 41), '^%d+$') and string.match(sub(record, HEAD + 1), '^%d+$')
     return lease_end and (kind == RUNNING and math.max(lease_end - now, 0) or 0)
   end
 end
@@ -100,8 +111,8 @@ function operations.claim(key, args, now)
     end
     attempt = attempt + 1
   end
-  call('SET', key, sub(mine, 1, 2) .. sub(record, 3, 3) .. sub(mine, 4, 35) .. string.format('%06d', attempt) .. ends,
-    'PX', args[4])
+  call('SET', key, sub(mine, 1, 2) .. sub(record, 3, 3) .. sub(mine, 4, 35) .. string.format('%06d', attempt) ..
+    sub(mine, 42) .. ends, 'PX', args[4])
   return {int(attempt)}, true
 end
 
@@ -111,7 +122,7 @@ function operations.renew(key, args, now)
   if not held(record, args[2]) then
     return NO
   end
-  call('SET', key, sub(record, 1, 41) .. lease_end(now, args[3]), 'PX', args[4])
+  call('SET', key, sub(record, 1, HEAD) .. lease_end(now, args[3]), 'PX', args[4])
   return YES
 end
 
@@ -134,7 +145,7 @@ function operations.abandon(key, args, _, record)
   if not held(record, args[2]) then
     return NO
   end
-  call('SET', key, ABANDONED .. '-' .. sub(record, 4, 41) .. '0', 'PX', args[3])
+  call('SET', key, ABANDONED .. '-' .. sub(record, 4, HEAD) .. '0', 'PX', args[3])
   wake(record, key)
   return YES
 end

@@ -27,7 +27,8 @@ var countLua string
 type counter struct {
 	*redislink.Link
 	*redislink.Procedure
-	key string // unique, and a hash tag
+	client redis.UniversalClient
+	key    string // unique, and a hash tag
 
 	mu  sync.Mutex
 	log strings.Builder
@@ -36,7 +37,7 @@ type counter struct {
 func open(t *testing.T, client redis.UniversalClient, opts redislink.Options) *counter {
 	t.Helper()
 	opts.Namespace = redistest.Namespace(t)
-	c := &counter{key: "{" + opts.Namespace + "}"}
+	c := &counter{client: client, key: "{" + opts.Namespace + "}"}
 	opts.Timeout, opts.Logger = cmp.Or(opts.Timeout, expect.Timeout), slog.New(slog.NewTextHandler(c, nil))
 	var err error
 	c.Link, err = redislink.Open(client, opts)

@@ -44,8 +44,8 @@ func TestACopyThatALaterBatchOvertookChangesNothing(t *testing.T) {
 	c, first, _ := firstBatch(t, 1)
 	second := slices.Clone(first)
 	second[5] = "1000000000002"
-	expect.NoError(t, c.Do(t.Context(), second...).Err())
-	wantError(t, c.Do(t.Context(), first...).Err(), "STALE")
+	expect.NoError(t, c.client.Do(t.Context(), second...).Err())
+	wantError(t, c.client.Do(t.Context(), first...).Err(), "STALE")
 	c.wantCount(t, 3)
 }
 
@@ -58,18 +58,18 @@ func TestFormatVersion1(t *testing.T) {
 
 	c, command, receipt := firstBatch(t, 1)
 	namespace, sender, _ := strings.Cut(receipt, ":t1:")
-	if written := c.Get(t.Context(), receipt).Val(); written != "1000000000001=x" || len(sender) != 20 {
+	if written := c.client.Get(t.Context(), receipt).Val(); written != "1000000000001=x" || len(sender) != 20 {
 		t.Errorf("%s holds %q", receipt, written)
 	}
-	expect.NoError(t, c.Set(t.Context(), receipt, fixture.Receipt, expect.Timeout).Err())
-	if reply, err := c.Do(t.Context(), command...).Text(); reply != "answered before" {
+	expect.NoError(t, c.client.Set(t.Context(), receipt, fixture.Receipt, expect.Timeout).Err())
+	if reply, err := c.client.Do(t.Context(), command...).Text(); reply != "answered before" {
 		t.Errorf("the receipt was read as %q, %v", reply, err)
 	}
 
 	wake, stop := c.Listen("pg:l1:account:abc")
 	defer stop()
 	receive(t, wake) // subscribed
-	expect.NoError(t, c.Publish(t.Context(), namespace+":wake1", fixture.Wake1).Err())
+	expect.NoError(t, c.client.Publish(t.Context(), namespace+":wake1", fixture.Wake1).Err())
 	if payload := receive(t, wake); payload != "two words" {
 		t.Errorf("the message was read as %q", payload)
 	}

@@ -1,6 +1,7 @@
 package faults_test
 
 import (
+	"io/fs"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -54,19 +55,18 @@ func TestDocumentedACLIsTheListOfNeeds(t *testing.T) {
 func TestNeedsHasEveryScriptsCommands(t *testing.T) {
 	t.Parallel()
 	command, found := regexp.MustCompile(`(?:call|pcall_redis)\('([A-Z]+)'`), 0
-	for _, pattern := range []string{"../../*/*.lua", "../../internal/*/*.lua"} {
-		scripts, err := filepath.Glob(pattern)
-		expect.NoError(t, err)
-		for _, script := range scripts {
-			source, err := os.ReadFile(script)
-			expect.NoError(t, err)
-			for _, match := range command.FindAllStringSubmatch(string(source), -1) {
-				if found++; !slices.ContainsFunc(inspect.Needs, func(n inspect.Need) bool { return strings.EqualFold(n.Name, match[1]) }) {
-					t.Errorf("%s calls %s, which inspect.Needs lacks", script, match[1])
-				}
+	expect.NoError(t, filepath.WalkDir("../..", func(path string, _ fs.DirEntry, err error) error {
+		if err != nil || filepath.Ext(path) != ".lua" || strings.Contains(path, "testdata") {
+			return err
+		}
+		source, err := os.ReadFile(path)
+		for _, match := range command.FindAllStringSubmatch(string(source), -1) {
+			if found++; !slices.ContainsFunc(inspect.Needs, func(n inspect.Need) bool { return strings.EqualFold(n.Name, match[1]) }) {
+				t.Errorf("%s calls %s, which inspect.Needs lacks", path, match[1])
 			}
 		}
-	}
+		return err
+	}))
 	if found == 0 {
 		t.Error("found no script")
 	}

@@ -90,7 +90,6 @@ func TestFixtureIsWhatIsWritten(t *testing.T) {
 	}
 }
 
-// Earlier versions ignore "period", need a per_ms above zero, and have no limit longer than 3660 days.
 func TestACountForANamedPeriod(t *testing.T) {
 	store, client, key, _ := seeded(t)
 	target := override.Target{Rule: "a"}
@@ -100,7 +99,7 @@ func TestACountForANamedPeriod(t *testing.T) {
 	expect.NoError(t, err)
 	_, stored, _ := strings.Cut(client.HGet(t.Context(), key, target.ID()).Val(), " 0 ")
 	expect.Equal(t, "stored", stored, `{"rule":"a","counts":[{"per_ms":86400000,"count":1},`+
-		`{"per_ms":316310400000,"count":2,"period":"day"},{"per_ms":316310400000,"count":3,"period":"billing"}]}`)
+		`{"count":2,"period":"day"},{"count":3,"period":"billing"}]}`)
 	o := listing.Overrides[0]
 	expect.Equal(t, "effect", o.Effect(), "1 per 1d, 2 per day, 3 per billing period")
 	for period, want := range map[string]int64{"day": 2, "billing": 3, "month": 0} {

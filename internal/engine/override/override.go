@@ -60,22 +60,14 @@ type Override struct {
 
 // A Count replaces that of the limit with the same period.
 type Count struct {
-	PerMillis int64 `json:"per_ms"`
+	PerMillis int64 `json:"per_ms,omitempty"`
 	Count     int64 `json:"count"`
-	// Period is that of a rules.Limit with calendar or resets_at.
+	// Period is that of a rules.Limit with calendar or resets_at. PerMillis is then ignored.
 	Period string `json:"period,omitempty"`
 }
 
-// noPer is the PerMillis of a Count with a Period. Versions without periods drop
-// a whole override whose per_ms is zero. This one is longer than any limit's per,
-// so they skip only the count.
-const noPer = 3661 * 24 * time.Hour
-
 // NewCount returns a count for the limit with this Per and Period, of which one is set.
 func NewCount(per time.Duration, period string, count int64) Count {
-	if period != "" {
-		per = noPer
-	}
 	return Count{PerMillis: per.Milliseconds(), Count: count, Period: period}
 }
 
@@ -130,7 +122,7 @@ func decode(id, value string) *Override {
 	var setOK, endsOK bool
 	o.Set, setOK = decodeTime(set)
 	o.Ends, endsOK = decodeTime(ends)
-	outOfBounds := func(c Count) bool { return c.Count < 0 || c.Count > MaxCount || c.PerMillis <= 0 }
+	outOfBounds := func(c Count) bool { return c.Count < 0 || c.Count > MaxCount || c.Period == "" && c.PerMillis <= 0 }
 	if !setOK || !endsOK || json.Unmarshal([]byte(body), o) != nil || o.Target.ID() != id ||
 		o.Effect() == "" || slices.ContainsFunc(o.Counts, outOfBounds) {
 		return &Override{ID: id, Unreadable: true}

@@ -42,9 +42,7 @@ type Store struct {
 // NewStore returns a Store that lives as long as the link.
 func NewStore(link *redislink.Link) *Store {
 	key := strings.TrimSuffix(link.Prefix(keyKind, "overrides"), ":")
-	// Earlier releases read only the first key. The hash tag puts the second in its slot.
-	trials := link.Prefix(keyKind, "trials") + "{" + key + "}"
-	return &Store{link: link, procedure: link.NewProcedure(storeLua), keys: []string{key, trials}}
+	return &Store{link: link, procedure: link.NewProcedure(storeLua), keys: []string{key, link.SettingKey("trials")}}
 }
 
 // A Listing is some overrides, and Redis's time when it read them.
