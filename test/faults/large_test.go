@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/redis/go-redis/v9"
+
 	"github.com/protoguard/protoguard/internal/testing/expect"
 	"github.com/protoguard/protoguard/internal/testing/redistest"
 	"github.com/protoguard/protoguard/internal/testing/rig"
@@ -27,15 +29,32 @@ func (r *renderer) handle(_ context.Context, req *rig.Request) (*rig.Response, e
 }
 
 // render makes a call for each of n keys at once, and wants each to get its result.
-func render(t *testing.T, r rig.Replica, n, size int) {
+// It returns how many were shed once, of which a slow machine may have a quarter.
+func render(t *testing.T, r rig.Replica, n, size int) (shed int) {
 	t.Helper()
+	var calls atomic.Int64
 	got := rig.Flood(n, func(i int) rig.Result {
 		result := patiently(func() rig.Result {
+			calls.Add(1)
 			return r.Direct(t.Context(), "Render", &rig.Request{Id: strconv.Itoa(i), N: int64(size)})
 		})
 		return rig.Result{Outcome: result.Outcome + " " + strconv.Itoa(len(result.Text))}
 	})
 	expect.Equal(t, "large calls", got, rig.Tally{"OK " + strconv.Itoa(size): n})
+	if shed = int(calls.Load()) - n; shed > n/4 {
+		t.Errorf("%d of %d large calls were shed", shed, n)
+	}
+	return shed
+}
+
+// counted returns one of Redis's statistics.
+func counted(t *testing.T, client redis.UniversalClient, name string) int {
+	t.Helper()
+	stats := redis.NewInfoCmd(t.Context(), "info", "stats")
+	expect.NoError(t, client.Process(t.Context(), stats))
+	n, err := strconv.Atoi(stats.Item("Stats", name))
+	expect.NoError(t, err)
+	return n
 }
 
 // besideSmallCalls makes small calls for as long as work lasts, and wants all to pass.
@@ -57,13 +76,18 @@ func besideSmallCalls(t *testing.T, r rig.Replica, work func()) {
 }
 
 func TestLargeResultsAreReplayedTogether(t *testing.T) {
-	backend, logged := &renderer{}, &journal{}
-	r := start(t, redistest.Start(t).Client(t), largeAndSmall, backend.handle, defaults, logged.option())
-	besideSmallCalls(t, r, func() {
-		render(t, r, 64, 1<<20)
-		render(t, r, 64, 1<<20)
-	})
-	expect.Equal(t, "runs", backend.runs.Load(), 64)
+	const results, size = 64, 1 << 20
+	client, backend, logged := redistest.Start(t).Client(t), &renderer{}, &journal{}
+	r := start(t, client, largeAndSmall, backend.handle, defaults, logged.option())
+	var shed int
+	besideSmallCalls(t, r, func() { shed = render(t, r, results, size) + render(t, r, results, size) })
+	expect.Equal(t, "runs", backend.runs.Load(), results)
+	for _, name := range []string{"total_net_input_bytes", "total_net_output_bytes"} {
+		// The small calls add up to less than two results.
+		if copies := counted(t, client, name) / size; copies < results || copies > results+shed+2 {
+			t.Errorf("%s: %d copies of %d results", name, copies, results)
+		}
+	}
 	expect.Equal(t, "the log", logged.besidesShedding(), nil)
 }
 
@@ -92,7 +116,7 @@ func TestReplaysTakeNoMemoryInRedis(t *testing.T) {
 	const results, size = 500, 30_000
 	cluster := redistest.StartCluster(t)
 	r := start(t, cluster.Client(t), largeAndSmall, (&renderer{}).handle)
-	for range 1 + 12 {
+	for range 1 + expect.Rounds(2, 12) {
 		render(t, r, results, size)
 	}
 	var kept int64

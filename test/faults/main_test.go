@@ -23,6 +23,7 @@ const (
 	once     = `idempotency: {key: "request.id", wait: "1m", lease: "1m"} `
 	locked   = `lock: {name: "account", wait: "1m", lease: "1m"} `
 	refusing = `on_store_error: ON_STORE_ERROR_REFUSE `
+	local    = `on_store_error: ON_STORE_ERROR_LOCAL `
 	failures = `count_if: "status.code != OK" `
 )
 

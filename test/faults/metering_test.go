@@ -96,7 +96,13 @@ func (a *account) pause(t *testing.T, r rig.Replica, n int64) (_ context.Context
 		defer close(done)
 		r.Stream(t.Context(), "Stream", &rig.Request{N: n}, -1, "pause", "yes")
 	}()
-	return <-a.paused, func() { a.resume <- struct{}{}; <-done }
+	select {
+	case ctx := <-a.paused:
+		return ctx, func() { a.resume <- struct{}{}; <-done }
+	case <-done:
+		t.Fatal("the stream ended before its pause")
+		return nil, nil
+	}
 }
 
 // awaitBalance waits until each rule's events add up to its counter, and those of
@@ -201,7 +207,7 @@ func TestAReservationOutlastsTheOutageThatGaveIt(t *testing.T) {
 	t.Parallel()
 	proxy, client := rig.Through(t, redistest.Shared(t, "redis"))
 	a, logged := newAccount(), &journal{}
-	r := start(t, client, metered(100, ""), a.generate, a.hook(), ownNamespace(t), logged.option(), interceptor.WithStoreTimeout(storeTimeout))
+	r := start(t, client, metered(100, local), a.generate, a.hook(), ownNamespace(t), logged.option(), interceptor.WithStoreTimeout(storeTimeout))
 	refunded, endRefunded := a.pause(t, r, 3)
 	proxy.Refuse()
 	expect.Await(t, "the outage", func() bool {
@@ -235,7 +241,7 @@ func TestOverloadRefusesASpendThatNeedsRedis(t *testing.T) {
 		}
 	})
 	a := newAccount()
-	r := start(t, client, metered(100, ""), a.generate, a.hook(), defaults)
+	r := start(t, client, metered(100, local), a.generate, a.hook(), defaults)
 	ctx, end := a.pause(t, r, 4)
 	hanging.Store(true)
 	proxy.Cut()

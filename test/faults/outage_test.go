@@ -8,6 +8,7 @@ import (
 	"github.com/redis/go-redis/v9"
 	"google.golang.org/grpc/codes"
 
+	"github.com/protoguard/protoguard/admin"
 	"github.com/protoguard/protoguard/interceptor"
 	"github.com/protoguard/protoguard/internal/testing/expect"
 	"github.com/protoguard/protoguard/internal/testing/redistest"
@@ -24,7 +25,7 @@ const (
 )
 
 // An outage breaks a server that is reached through the proxy, and returns the cure.
-type outage func(t *testing.T, proxy *redistest.Proxy, admin redis.UniversalClient) (cure func())
+type outage func(t *testing.T, proxy *redistest.Proxy, direct redis.UniversalClient) (cure func())
 
 var outages = map[string]outage{
 	"refusing": func(_ *testing.T, proxy *redistest.Proxy, _ redis.UniversalClient) func() {
@@ -39,17 +40,17 @@ var outages = map[string]outage{
 		proxy.Delay(0, storeTimeout*9/4)
 		return proxy.Restore
 	},
-	"read-only": func(t *testing.T, _ *redistest.Proxy, admin redis.UniversalClient) func() {
+	"read-only": func(t *testing.T, _ *redistest.Proxy, direct redis.UniversalClient) func() {
 		master := redistest.Start(t)
 		master.Stop(t) // or the replica would take over its empty data
 		host, port, err := net.SplitHostPort(master.Addr)
 		expect.NoError(t, err)
-		expect.NoError(t, admin.Do(t.Context(), "replicaof", host, port).Err())
-		return func() { expect.NoError(t, admin.Do(t.Context(), "replicaof", "no", "one").Err()) }
+		expect.NoError(t, direct.Do(t.Context(), "replicaof", host, port).Err())
+		return func() { expect.NoError(t, direct.Do(t.Context(), "replicaof", "no", "one").Err()) }
 	},
-	"out of memory": func(t *testing.T, _ *redistest.Proxy, admin redis.UniversalClient) func() {
-		expect.NoError(t, admin.ConfigSet(t.Context(), "maxmemory", "1").Err())
-		return func() { expect.NoError(t, admin.ConfigSet(t.Context(), "maxmemory", "0").Err()) }
+	"out of memory": func(t *testing.T, _ *redistest.Proxy, direct redis.UniversalClient) func() {
+		expect.NoError(t, direct.ConfigSet(t.Context(), "maxmemory", "1").Err())
+		return func() { expect.NoError(t, direct.ConfigSet(t.Context(), "maxmemory", "0").Err()) }
 	},
 }
 
@@ -151,14 +152,18 @@ func TestReservationsSettleInTheStoreThatTookThem(t *testing.T) {
 	inRedis().Is(rig.OK)
 	inProcess := r.Go("Login", id(""), "hold", "yes")
 	backend.AwaitRuns(t, 6)
-	r.Call("Login", wrong).Is(rig.Limited) // Redis's refund did not land here
+	r.Call("Login", wrong).Is(denied) // the refund that Redis is owed counts here already
+	r.Call("Login", wrong).Is(rig.Limited)
 	cure()
 	backend.Release(t)
 	inProcess().Is(rig.OK)
 
-	// Three were wrong, and neither of the right ones counts.
-	r.Call("Login", wrong).Is(denied)
-	expect.Await(t, "the refund that Redis is owed", func() bool { return r.Call("Login", wrong).Outcome == denied })
+	// Four were wrong, and neither of the right ones counts.
+	expect.Await(t, "Redis to have the debt and the refund", func() bool {
+		usage, err := r.Guard.Admin().Usage(t.Context(), admin.Target{Rule: "a", Method: "Login"})
+		return err == nil && usage[0].Limits[0].Used == 4
+	})
+	expect.Await(t, "the last call to pass", func() bool { return r.Call("Login", wrong).Outcome == denied })
 	r.Call("Login", wrong).Is(rig.Limited)
 }
 

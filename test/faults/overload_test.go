@@ -29,14 +29,14 @@ const (
 	shedding   = "protoguard: Redis is up, but calls wait too long for it and are shed"
 )
 
-// patiently makes a call again if the machine is so slow that it is shed at the stated bound.
+// patiently makes a call once more if the machine is so slow that it is shed at the stated bound.
+// A second shedding stands, so a link that is too slow still fails the test.
 func patiently(call func() rig.Result) rig.Result {
-	for {
-		began := time.Now()
-		if result := call(); result.Outcome != rig.Overloaded || time.Since(began) < queueBound {
-			return result
-		}
+	began := time.Now()
+	if result := call(); result.Outcome != rig.Overloaded || time.Since(began) < queueBound {
+		return result
 	}
+	return call()
 }
 
 // burst makes n calls at once.

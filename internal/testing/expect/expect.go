@@ -4,6 +4,7 @@ package expect
 import (
 	"context"
 	"fmt"
+	"os"
 	"reflect"
 	"testing"
 	"time"
@@ -11,6 +12,15 @@ import (
 
 // Timeout bounds every wait in a test. It is long, for loaded machines.
 const Timeout = time.Minute
+
+// Rounds returns long if the environment has CI=true, and else short. It keeps the
+// suite quick for a developer, and thorough in CI.
+func Rounds[T any](short, long T) T {
+	if os.Getenv("CI") == "true" {
+		return long
+	}
+	return short
+}
 
 // NoError ends the test if there is an error.
 func NoError(t testing.TB, err error) {
