@@ -1,6 +1,7 @@
 package ratelimit
 
 import (
+	"bytes"
 	"encoding/binary"
 	"math/bits"
 	"slices"
@@ -8,16 +9,19 @@ import (
 	"time"
 )
 
-// The script gets a batch's distinct keys, and one argument with its operations. Each
-// operation is these records, in the encoding of format.go:
+// The script gets a batch's distinct keys, an argument with its operations, and one with their
+// rules. All records are in the encoding of format.go. An operation has these:
 //
 //	OPERATION   its length, action and flags; its key; how many equal calls it stands
-//	            for; the rule's number of limits; the cost
+//	            for; its rule's number of limits, and where those begin; the cost
 //	SETTLEMENT  when settling: the charge's time; its units, and those that go back; the
 //	            reserved units; the units to add; the end of the charge's period
 //	REPORT      for a meter: the owner; its three totals; the most to take; the basis's end
-//	LIMIT       for each limit: its kind, role, length and capacity; then a bucket's rate,
-//	            or the times between which a period may begin, and end at the latter
+//
+// A rule has one for each limit:
+//
+//	LIMIT  its kind, role, length and capacity; then a bucket's rate, or the times
+//	       between which a period may begin, and end at the latter
 //
 // A rewrite has the number of its keys in place of the key, and the index of an argument
 // in place of the calls. From there on, each key has the value read and the value to write.
@@ -42,8 +46,8 @@ const (
 
 	// firstKey is the index in KEYS of a batch's first key, behind the receipt.
 	firstKey = 2
-	// firstValue is the index in ARGV of the first argument behind the operations.
-	firstValue = 3
+	// firstValue is the index in ARGV of the first argument behind the rules.
+	firstValue = 4
 	// timesOffset is where an OPERATION has its number of calls.
 	timesOffset = 6
 )
@@ -59,6 +63,8 @@ type batch struct {
 	indexes   []int32 // a hash table of the keys, with one more than each one's index
 	keys      []batchKey
 	ops, text []byte
+	rules     []byte
+	recent    []batchRule
 	ends      []int
 	periods   []periodSpan
 }
@@ -68,6 +74,12 @@ type batchKey struct {
 	// The latest call on the key, if an equal one can join its operation, and where that begins.
 	latest *Transaction
 	offset int
+}
+
+// A batchRule is where a rule is in a batch's rules.
+type batchRule struct {
+	rule        *Rule
+	start, stop int
 }
 
 // A periodSpan remembers a calendar's period, which takes long to work out.
@@ -89,11 +101,11 @@ func encodeBatch(txs []*Transaction, now int64, appendName func([]byte, *request
 		operations += len(tx.ops)
 	}
 	b.indexes = append(b.indexes[:0], make([]int32, 2<<bits.Len(uint(operations)))...)
-	b.keys, b.ops = b.keys[:0], b.ops[:0]
-	defer clear(b.keys[:cap(b.keys)])
+	b.keys, b.ops, b.rules, b.recent = b.keys[:0], b.ops[:0], b.rules[:0], b.recent[:0]
+	defer func() { clear(b.keys) }()
 
-	args = append(args, nil)
-	first, next := len(args)-1, int32(0)
+	args = append(args, nil, nil)
+	first, next := len(args)-2, int32(0)
 	for _, tx := range txs {
 		for i := range tx.ops {
 			tx.ops[i].key = b.indexOf(&tx.ops[i].request)
@@ -112,13 +124,14 @@ func encodeBatch(txs []*Transaction, now int64, appendName func([]byte, *request
 	}
 
 	// All the strings are parts of one, to save allocations.
-	b.text, b.ends = append(b.text[:0], b.ops...), b.ends[:0]
+	b.text, b.ends = append(append(b.text[:0], b.ops...), b.rules...), b.ends[:0]
 	for _, k := range b.keys {
 		b.text = appendName(b.text, k.request)
 		b.ends = append(b.ends, len(b.text))
 	}
-	all, start := string(b.text), len(b.ops)
-	args[first] = new(all[:start]) // go-redis writes a *string like a string
+	all, start := string(b.text), len(b.ops)+len(b.rules)
+	texts := &[...]string{all[:len(b.ops)], all[len(b.ops):start]}
+	args[first], args[first+1] = &texts[0], &texts[1] // go-redis writes a *string like a string
 	for _, end := range b.ends {
 		keys, start = append(keys, all[start:end]), end
 	}
@@ -189,7 +202,8 @@ func (b *batch) appendOperation(tx *Transaction, i int, now int64) {
 	op, start := &tx.ops[i], len(b.ops)
 	action, flags := op.action(tx.kind), lastFlag*bit(i == len(tx.ops)-1)+shadowFlag*bit(op.rule.Shadow && tx.kind == taking)
 	out := appendCount(appendCount(append(b.ops, 0, 0, action, byte(flags)), int(op.key)+firstKey), 1)
-	out = appendNumbers(append(out, byte(len(op.rule.Limits))), op.cost*bit(tx.kind == taking))
+	out = binary.LittleEndian.AppendUint32(append(out, byte(len(op.rule.Limits))), uint32(b.placeOf(op.rule, now)+1))
+	out = appendNumbers(out, op.cost*bit(tx.kind == taking))
 	switch h := op.hold; {
 	case action == actionSettle:
 		taken, final, validUntil := op.cost, op.final, op.periodEnd
@@ -203,11 +217,32 @@ func (b *batch) appendOperation(tx *Transaction, i int, now int64) {
 	case h != nil:
 		out = appendNumbers(out, h.owner, h.taken, h.released, h.spent, op.most, h.basis.firstEnd)
 	}
-	for j := range op.rule.Limits {
-		out = b.appendLimit(out, op.rule, j, now)
-	}
 	binary.LittleEndian.PutUint16(out[start:], uint16(len(out)-start))
 	b.ops = out
+}
+
+// placeOf returns where the rule begins in the batch's rules. Operations share a recent one
+// that is alike, so that the script reads it once.
+func (b *batch) placeOf(rule *Rule, now int64) int {
+	const remembered = 8
+	recent := b.recent[max(len(b.recent)-remembered, 0):]
+	for _, r := range recent {
+		if r.rule == rule {
+			return r.start
+		}
+	}
+	start := len(b.rules)
+	for i := range rule.Limits {
+		b.rules = b.appendLimit(b.rules, rule, i, now)
+	}
+	for _, r := range recent {
+		if bytes.Equal(b.rules[r.start:r.stop], b.rules[start:]) {
+			b.rules = b.rules[:start]
+			return r.start
+		}
+	}
+	b.recent = append(b.recent, batchRule{rule, start, len(b.rules)})
+	return start
 }
 
 func (b *batch) appendLimit(out []byte, rule *Rule, i int, now int64) []byte {
@@ -246,8 +281,8 @@ func (b *batch) periodAt(l *Limit, now int64) (start, end int64) {
 // appendRewrite returns args with the rewrite's values. args[first] is to hold the operations.
 func (b *batch) appendRewrite(tx *Transaction, args []any, first int) []any {
 	w, start := tx.rewrite, len(b.ops)
-	out := appendCount(appendCount(append(b.ops, 0, 0, actionRewrite, lastFlag), len(tx.ops)), firstValue+len(args)-first-1)
-	out = appendNumbers(append(out, 0), 0, w.token, w.latchFor)
+	out := appendCount(appendCount(append(b.ops, 0, 0, actionRewrite, lastFlag), len(tx.ops)), firstValue+len(args)-first-2)
+	out = appendNumbers(append(out, 0, 0, 0, 0, 0), 0, w.token, w.latchFor)
 	for i, k := range w.keys {
 		out = appendNumbers(appendCount(out, int(tx.ops[i].key)+firstKey), k.expires)
 		args = append(args, k.read, k.next)

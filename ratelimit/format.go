@@ -58,7 +58,7 @@ func appendCount(out []byte, n int) []byte { return binary.LittleEndian.AppendUi
 func (s *state) encode(out []byte, expires int64) []byte {
 	queued := s.at > s.now || s.bannedUntil > s.now || len(s.freePlaces) > 0
 	sections := hasHolds*bit(len(s.holds) > 0) + hasGrants*bit(s.grants != nil) + hasQueue*bit(queued)
-	out = appendNumbers(append(out, formatVersion, byte(len(s.counters)), byte(sections)), s.at, expires)
+	out = appendNumbers(append(out, formatVersion, byte(len(s.counters)), byte(sections)), s.at)
 	if len(s.holds) > 0 {
 		out = appendCount(appendNumbers(out, s.wantedAt), len(s.holds))
 		for _, h := range s.holds {
@@ -66,12 +66,12 @@ func (s *state) encode(out []byte, expires int64) []byte {
 		}
 	}
 	if s.grants != nil {
-		for _, field := range s.grants.fields() {
+		for _, field := range s.grants.fields(&expires) {
 			out = appendNumbers(out, *field)
 		}
 	}
 	for i := range s.counters {
-		out = s.counters[i].encode(out)
+		out = s.counters[i].encode(out, expires)
 	}
 	if queued {
 		out = appendCount(appendNumbers(out, s.now, s.bannedUntil), len(s.freePlaces))
@@ -82,20 +82,20 @@ func (s *state) encode(out []byte, expires int64) []byte {
 	return out
 }
 
-func (c *counter) encode(out []byte) []byte {
+func (c *counter) encode(out []byte, expires int64) []byte {
 	if c.followsUntil > 0 {
 		out = appendNumbers(append(out, followsMark), c.followsUntil)
 	}
-	out = append(out, counterKind(c.algorithm, c.period))
+	out = appendNumbers(append(out, counterKind(c.algorithm, c.period)), c.per)
 	if c.algorithm == FixedWindow {
 		var e entry
 		if len(c.entries) > 0 {
 			e = c.entries[0]
 		}
-		return appendNumbers(out, c.per, c.ends, e.from, e.to, e.used, e.held)
+		return appendNumbers(out, c.ends, e.from, e.to, e.used, e.held)
 	}
 	refundable := (c.used - c.nonRefundable()) * bit(c.algorithm.isBucket())
-	out = appendNumbers(append(out, byte(len(c.entries)), byte(bit(c.partlyRepaid))), c.per, c.used, c.rate, c.credit, refundable)
+	out = appendNumbers(append(out, byte(len(c.entries)), byte(bit(c.partlyRepaid))), c.used, c.rate, c.credit, refundable, expires)
 	for _, e := range c.entries {
 		out = appendNumbers(out, e.from, e.to, e.used, e.held)
 	}
@@ -169,7 +169,6 @@ func (s *state) read(r *reader) {
 	r.failed = r.failed || version != formatVersion || sections >= 2*hasQueue
 	s.at = r.number(0, maxTime)
 	s.now = s.at
-	r.number(0, maxExact) // when the key expires, which only the script needs
 	if sections&hasHolds != 0 {
 		s.wantedAt = r.number(0, maxTime)
 		for n := r.count(); n > 0 && !r.short; n-- {
@@ -181,7 +180,7 @@ func (s *state) read(r *reader) {
 	}
 	if sections&hasGrants != 0 {
 		s.grants = &grants{}
-		for _, field := range s.grants.fields() {
+		for _, field := range s.grants.fields(new(int64)) {
 			*field = r.number(0, maxExact)
 		}
 	}
@@ -206,8 +205,8 @@ func (s *state) readCounter(r *reader) {
 	} else if c.period = Calendar(kind - byte(LeakyBucket)); c.period > billingPeriod {
 		c.period, r.failed = 0, true
 	}
-	if c.algorithm == FixedWindow {
-		c.per, c.ends = r.number(1, maxSpan.Microseconds()), r.number(0, maxExact)
+	if c.per = r.number(1, maxSpan.Microseconds()); c.algorithm == FixedWindow {
+		c.ends = r.number(0, maxExact)
 		if e := r.entry(maxUsed); e.from > 0 {
 			c.used, c.entries = e.used, append(c.entries, e)
 		}
@@ -215,9 +214,10 @@ func (s *state) readCounter(r *reader) {
 	}
 	bucket := c.algorithm.isBucket()
 	entries, partlyRepaid := r.byte(), r.byte()
-	c.per, c.used, c.partlyRepaid = r.number(1, maxSpan.Microseconds()), r.number(0, maxUsed), partlyRepaid == 1
+	c.used, c.partlyRepaid = r.number(0, maxUsed), partlyRepaid == 1
 	c.rate, c.credit = r.number(bit(bucket), maxUnits), r.number(0, c.per-1)
 	left := r.number(0, c.used) // what the entries add up to
+	r.number(0, maxExact)       // when the key expires, which only the script needs
 	if !bucket {
 		left = c.used
 	}

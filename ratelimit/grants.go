@@ -28,11 +28,11 @@ type grants struct {
 	endsAt int64
 }
 
-// fields lists them in the stored order. The script reads the first eleven.
-func (g *grants) fields() [15]*int64 {
+// fields lists them in the stored order, with when the key expires. The script copies the last four.
+func (g *grants) fields(expires *int64) [16]*int64 {
 	return [...]*int64{
 		&g.ending, &g.lasting, &g.drawnEnding, &g.drawnLasting, &g.overdrawn, &g.heldDrawn, &g.used, &g.countPlusOne,
-		&g.periodEnd, &g.undecided, &g.late,
+		&g.periodEnd, &g.undecided, &g.late, expires,
 		&g.formerDrawn, &g.formerRoom, &g.formerEnd, &g.endsAt,
 	}
 }

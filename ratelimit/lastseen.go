@@ -46,7 +46,7 @@ type snapshot struct {
 	expires     int64   // by ours
 	fullness    float32 // of its fullest limit; above 1 for a ban
 	length      uint8
-	short       [75]byte
+	short       [67]byte
 	long        []byte
 }
 

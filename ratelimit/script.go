@@ -14,6 +14,8 @@ import (
 var (
 	//go:embed lua/struct.lua
 	structLua string
+	//go:embed lua/counters.lua
+	countersLua string
 	//go:embed lua/change.lua
 	changeLua string
 	//go:embed lua/batch.lua
@@ -27,21 +29,31 @@ var luaNumbers = map[string]int64{
 	"VERSION": formatVersion, "HAS_HOLDS": hasHolds, "HAS_GRANTS": hasGrants, "HAS_QUEUE": hasQueue, "LATCHED": latchMark,
 
 	"RESERVE": actionReserve, "SETTLE": actionSettle, "TOP_UP": actionTopUp, "CLOSE": actionClose, "READ": actionRead, "REWRITE": actionRewrite,
-	"LAST": lastFlag, "SHADOW": shadowFlag, "EXEMPT": roleExempt, "TAKES_GRANTS": roleTakesGrants,
+	"LAST": lastFlag, "SHADOW": shadowFlag, "EXEMPT": roleExempt, "COUNTS": roleCounts, "TAKES_GRANTS": roleTakesGrants,
+	"KIND": 1, "ROLE": 2, "PER": 3, "CAPACITY": 4, "OPENS_AT": 5, "RATE": 5, "ENDS_AT": 6, // the fields of a LIMIT
 
 	"MILLISECOND": millisecond, "SLICES_PER_WINDOW": slicesPerWindow, "BUCKET_ENTRIES": bucketEntries, "BILLING_LIFE": billingLife,
 	"HOLD_LEASE": holdLease, "LAPSED_HOLD_LIFE": lapsedHoldLife, "WANTED_FOR": wantedFor, "EXPIRY_SLACK": 32,
 	"MAX_EXACT": maxExact, "MAX_UNITS": maxUnits, "MAX_USED": maxUsed, "MAX_QUOTIENT": maxQuotient,
 }
 
+const (
+	windowRecord, seriesRecord, entryRecord = "Bdddddd", "BdBBddddd", "dddd"
+	// anyText in a format lets struct.pack join a string to a record, which saves making another.
+	anyText = "c0"
+)
+
 // luaRecords are the records of format.go and batch.go, as Lua's struct library writes
 // them. Each also gets a constant for its length, such as ENTRY_SIZE.
 var luaRecords = map[string]string{
-	"HEAD": "BBBdd", "HOLDS": "dH", "HOLD": "ddddd", "GRANTS": "ddddddddddd", "FORMER_GRANTS": "dddd",
-	"FOLLOWER": "Bd", "WINDOW": "Bdddddd", "SERIES": "BBBddddd", "ENTRY": "dddd", "LATCH": "Bdd",
+	"HEAD": "BBBd", "HOLDS": "dH", "HOLD": "ddddd", "GRANTS": "ddddddddddddc32", "LATCH": "Bdd",
+	"FOLLOWER": "Bd", "COUNTER": "Bd", "WINDOW": windowRecord, "HELD": "d", "SERIES": seriesRecord, "ENTRY": entryRecord,
 
-	"OPERATION": "HBBHHBd", "SETTLEMENT": "dddddd", "REPORT": "dddddd", "LIMIT": "BBdddd", "REWRITING": "dd", "REWRITTEN_KEY": "Hd",
-	"REPLY": "dH", "EXCEPTION": "HBd", "SIZED": "BI",
+	"THEN_WINDOW": anyText + windowRecord, "ENTRY_THEN": entryRecord + anyText,
+	"THEN_SERIES": anyText + seriesRecord + anyText, "THEN_SERIES_AND_ENTRY": anyText + seriesRecord + anyText + entryRecord,
+
+	"OPERATION": "HBBHHBId", "SETTLEMENT": "dddddd", "REPORT": "dddddd", "LIMIT": "BBdddd", "REWRITING": "dd", "REWRITTEN_KEY": "Hd",
+	"REPLY": "dH", "EXCEPTION": "HBd", "SIZED": "BI" + anyText,
 }
 
 // batchScript has each constant's name replaced with its value. Redis runs a script's top
@@ -52,10 +64,13 @@ var batchScript = sync.OnceValue(func() string {
 		values[name] = strconv.FormatInt(n, 10)
 	}
 	for name, fields := range luaRecords {
-		size := len(fields) + strings.Count(fields, "H") + 3*strings.Count(fields, "I") + 7*strings.Count(fields, "d")
+		size := 0
+		for field, bytes := range map[string]int{"B": 1, "H": 2, "I": 4, "d": 8, "c32": 32} {
+			size += bytes * strings.Count(fields, field)
+		}
 		values[name], values[name+"_SIZE"] = "'<"+fields+"'", strconv.Itoa(size)
 	}
-	return regexp.MustCompile(`\b[A-Z][A-Z_]+\b`).ReplaceAllStringFunc(structLua+changeLua+batchLua, func(name string) string {
+	return regexp.MustCompile(`\b[A-Z][A-Z_]+\b`).ReplaceAllStringFunc(structLua+countersLua+changeLua+batchLua, func(name string) string {
 		return cmp.Or(values[name], name)
 	})
 })

@@ -110,9 +110,9 @@ func (*decisionCount) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.
 
 func (c *decisionCount) ProcessHook(next redis.ProcessHook) redis.ProcessHook {
 	return func(ctx context.Context, cmd redis.Cmder) error {
-		// The script's name, its digest, the number of keys, the receipt, the key, the serial, and the
-		// operations. ratelimit/batch.go describes those: each has its length, and its number of calls.
-		const argCount, argKey, argOperations, callsAt = 7, 4, 6, 6
+		// The script's name, its digest, the number of keys, the receipt, the key, the serial, the
+		// operations and their rules. Each operation has its length, and its number of calls.
+		const argCount, argKey, argOperations, callsAt = 8, 4, 6, 6
 		if args := cmd.Args(); len(args) == argCount {
 			key, _ := args[argKey].(*string)
 			if operations, ok := args[argOperations].(*string); ok && key != nil && strings.Contains(*key, ":r1:") {
