@@ -22,7 +22,8 @@ import (
 //
 // handler returns the method's response, or nil for the empty one. Expressions see the
 // code of its gRPC or Connect error. A refusal is a [*Refusal], and a replayed error a
-// gRPC status.
+// gRPC status. That keeps a Connect error's details only if the program imports the
+// Connect adapter of its version.
 //
 // Inside another call's handler, Do has that call's address and headers, but not its
 // idempotency key, and writes nothing to its headers or trailers.

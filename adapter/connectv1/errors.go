@@ -6,6 +6,7 @@ import (
 
 	"connectrpc.com/connect"
 	spb "google.golang.org/genproto/googleapis/rpc/status"
+	"google.golang.org/protobuf/types/known/anypb"
 
 	"github.com/protoguard/protoguard/internal/transport/adapt"
 )
@@ -20,11 +21,19 @@ func (version) Status(err error) *spb.Status {
 	if found == nil {
 		return nil
 	}
-	st := &spb.Status{Code: int32(cmp.Or(found.Code(), connect.CodeUnknown)), Message: found.Message()} // an error is never OK
-	for _, detail := range found.Details() {
-		st.Details = append(st.Details, adapt.Detail(detail.Type(), detail.Bytes()))
+	return &spb.Status{Code: int32(cmp.Or(found.Code(), connect.CodeUnknown)), Message: found.Message(), Details: details(found)} // an error is never OK
+}
+
+func init() { adapt.RegisterConnectDetails(details) }
+
+// details returns nil unless err itself is an error of this version.
+func details(err error) (all []*anypb.Any) {
+	if own, _ := err.(*connect.Error); own != nil { //nolint:errorlint // one that it wraps has another status
+		for _, detail := range own.Details() {
+			all = append(all, adapt.Detail(detail.Type(), detail.Bytes()))
+		}
 	}
-	return st
+	return all
 }
 
 func (version) NewError(st *spb.Status, cause error) error {

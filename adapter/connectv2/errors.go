@@ -5,6 +5,7 @@ import (
 
 	"connectrpc.com/connect/v2"
 	spb "google.golang.org/genproto/googleapis/rpc/status"
+	"google.golang.org/protobuf/types/known/anypb"
 
 	"github.com/protoguard/protoguard/internal/transport/adapt"
 )
@@ -22,11 +23,19 @@ func (version) Status(err error) *spb.Status {
 	case found.IsRemote(): // a back end's, which Connect does not pass on
 		return &spb.Status{Code: int32(connect.CodeInternal)}
 	}
-	st := &spb.Status{Code: int32(found.Code()), Message: found.Message()}
-	for _, detail := range found.Details() {
-		st.Details = append(st.Details, adapt.Detail(detail.Type, detail.Value))
+	return &spb.Status{Code: int32(found.Code()), Message: found.Message(), Details: details(found)}
+}
+
+func init() { adapt.RegisterConnectDetails(details) }
+
+// details returns nil unless err itself is an error of this version.
+func details(err error) (all []*anypb.Any) {
+	if own, _ := err.(*connect.Error); own != nil { //nolint:errorlint // one that it wraps has another status
+		for _, detail := range own.Details() {
+			all = append(all, adapt.Detail(detail.Type, detail.Value))
+		}
 	}
-	return st
+	return all
 }
 
 func (version) NewError(st *spb.Status, cause error) error {

@@ -92,19 +92,17 @@ func annotate(ctx context.Context, r *http.Request) metadata.MD {
 // metadata, since the gateway never reads a stream's trailers.
 func setHeaders(ctx context.Context, h http.Header) {
 	md, _ := runtime.ServerMetadataFromContext(ctx)
-	var report url.Values
-	if reports := slices.Concat(md.HeaderMD[httpapi.GatewayMetadata], md.TrailerMD[httpapi.GatewayMetadata]); len(reports) > 0 {
-		report, _ = url.ParseQuery(reports[len(reports)-1]) // the latest
-		delete(md.HeaderMD, httpapi.GatewayMetadata)
-		delete(md.TrailerMD, httpapi.GatewayMetadata)
-		h.Del(runtime.MetadataHeaderPrefix + httpapi.GatewayMetadata)
-	} else if len(md.TrailerMD) == 0 {
+	reports := slices.Concat(md.HeaderMD[httpapi.GatewayMetadata], md.TrailerMD[httpapi.GatewayMetadata])
+	if len(reports) == 0 {
 		return
 	}
+	delete(md.HeaderMD, httpapi.GatewayMetadata)
+	delete(md.TrailerMD, httpapi.GatewayMetadata)
+	h.Del(runtime.MetadataHeaderPrefix + httpapi.GatewayMetadata)
+	latest, _ := url.ParseQuery(reports[len(reports)-1])
 	for _, name := range httpapi.Fields {
-		// A server of an earlier release sends only its trailers.
-		if values := slices.Concat(http.Header(report).Values(name), md.TrailerMD.Get(name)); len(values) > 0 {
-			h.Set(name, values[0])
+		if value := http.Header(latest).Get(name); value != "" {
+			h.Set(name, value)
 		}
 	}
 }

@@ -29,6 +29,9 @@ func WithMaxUploadSize(bytes int64) Option { return func(r *route) { r.maxUpload
 // "/shop.v1.Orders/Create". Put it inside middleware that logs, recovers,
 // authenticates or compresses. Expressions see the handler's HTTP status as a code.
 //
+// Put [http.TimeoutHandler] outside it too. Inside, it returns while the handler still runs,
+// and the call's locks and reservations end then.
+//
 // request builds the message that the rules read. It may read the body, and the handler
 // still gets all of it. Its error is sent to the caller: with its code if it has one,
 // and otherwise as a 400.

@@ -18,19 +18,29 @@ import (
 	"github.com/protoguard/protoguard/internal/transport/httpapi"
 )
 
-// transport is the [engine.Upload] of one request. It keeps what the engine says for serve to write.
+// transport is the [engine.Upload] of one request.
 type transport struct {
 	adapt.Request
 	adapt.AnyErrors
-	route   *route
+	route *route
+	upload
+	verdict
+}
+
+// An upload is the request, as far as the guard has read it.
+type upload struct {
 	request *http.Request
 	body    body
 	// complete says that the body has been read to its end.
 	complete           bool
 	messageFingerprint string
+}
 
-	// answered says that the handler's response is to be sent, and own is its status as an error.
+// A verdict is what the handler and the engine have said, kept for respond to write.
+type verdict struct {
+	// answered says that the handler's response is to be sent.
 	answered bool
+	// own is the handler's status as an error, or nil for a success.
 	own      error
 	recorder *recorder // nil unless the handler ran with a key
 
@@ -41,7 +51,7 @@ type transport struct {
 func (rt *route) serve(w http.ResponseWriter, r *http.Request, next http.Handler) {
 	t := &transport{
 		Request: adapt.Request{RemoteAddr: r.RemoteAddr, Host: r.Host, Fields: adapt.Header(r.Header), TLS: r.TLS},
-		route:   rt, body: body{source: r.Body, limit: rt.maxBodySize},
+		route:   rt, upload: upload{body: body{source: r.Body, limit: rt.maxBodySize}},
 	}
 	if r.Body == nil {
 		t.body.source = http.NoBody

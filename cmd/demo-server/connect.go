@@ -15,6 +15,8 @@ import (
 
 	"github.com/protoguard/protoguard/adapter/connectv1"
 	"github.com/protoguard/protoguard/cmd/demo-server/internal/demov1"
+	"github.com/protoguard/protoguard/idempotency"
+	"github.com/protoguard/protoguard/interceptor"
 )
 
 // serveConnect serves the same service, under the same guard, until stop is called.
@@ -65,19 +67,33 @@ func newConnectMux(s *accountService) *http.ServeMux {
 
 func authenticateConnect(ctx context.Context, spec connect.Spec, _ connect.Peer, header http.Header) (context.Context, error) {
 	ctx, err := authenticateFor(metadata.NewIncomingContext(ctx, metadata.MD{"authorization": header.Values("Authorization")}), spec.Procedure)
-	if err != nil {
-		return nil, connect.NewError(connect.CodeUnauthenticated, errors.New(status.Convert(err).Message()))
+	return ctx, asConnectError(err)
+}
+
+// asConnectError gives Connect the code of a gRPC handler's status, which it would otherwise
+// send as unknown. A refusal is left to the guard's interceptor, which also keeps its details.
+func asConnectError(err error) error {
+	st, isStatus := status.FromError(err)
+	if _, refused := errors.AsType[*interceptor.Refusal](err); err == nil || !isStatus || refused {
+		return err
 	}
-	return ctx, nil
+	converted := connect.NewError(connect.Code(st.Code()), errors.New(st.Message()))
+	if errors.Is(err, idempotency.ErrNoEffect) {
+		return interceptor.NoEffect(converted)
+	}
+	return converted
 }
 
 func unary[Req, Res any](mux *http.ServeMux, method string, handler func(context.Context, *Req) (*Res, error), opts connect.HandlerOption) {
-	mux.Handle(method, connect.NewUnaryHandlerSimple(method, handler, opts))
+	mux.Handle(method, connect.NewUnaryHandlerSimple(method, func(ctx context.Context, req *Req) (*Res, error) {
+		res, err := handler(ctx, req)
+		return res, asConnectError(err)
+	}, opts))
 }
 
 func bidi[Req, Res any](mux *http.ServeMux, method string, handler func(grpc.BidiStreamingServer[Req, Res]) error, opts connect.HandlerOption) {
 	mux.Handle(method, connect.NewBidiStreamHandler(method, func(ctx context.Context, stream *connect.BidiStream[Req, Res]) error {
-		return handler(bidiStream[Req, Res]{ctx: ctx, stream: stream})
+		return asConnectError(handler(bidiStream[Req, Res]{ctx: ctx, stream: stream}))
 	}, opts))
 }
 

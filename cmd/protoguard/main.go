@@ -195,7 +195,7 @@ func (s *session) requireNamespace() error {
 	return err
 }
 
-// warnIfNamespaceUnused only warns, since an idle server of an earlier release may leave no sign.
+// warnIfNamespaceUnused is for a command whose result is still of use in an empty namespace.
 func (s *session) warnIfNamespaceUnused() {
 	if !s.NoNamespaceCheck {
 		if err := s.admin.CheckNamespace(s.ctx); errors.Is(err, admin.ErrNotFound) {

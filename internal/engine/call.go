@@ -13,42 +13,50 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/telemetry"
 )
 
-// A call is one unary call or stream on its way through its method's rules. To
-// cost a single allocation, it is also the input of their expressions and the
-// root of the handler's context.
+// A call is one unary call or stream on its way through its method's rules. It is also the
+// input of their expressions and the root of the handler's context, so that all of
+// this costs a single allocation.
 type call struct {
 	context.Context // the caller's
 	transport       Transport
 	method          *Method
 	request         proto.Message
 	caller          caller
+	// peeking says that the rules are only evaluated, so that nothing is decided.
+	peeking bool
+	// uploadRead says that the transport has been asked for the request.
+	uploadRead bool
 
-	// What the steps have taken.
+	holdings
+	ending
+}
+
+// holdings are what the steps before the handler have taken, and release gives back.
+type holdings struct {
 	admitted  charge
-	afterRead *charge // the second part of step 1, for an Upload
-	reserved  *charge // nil where step 1 took all the limits
+	afterRead *charge   // the second part of step 1, for an Upload
+	reserved  *charge   // nil where step 1 took all the limits
+	metering  *metering // nil unless the method has metered rules
 	claim     *claims.Claim
 	pending   *pendingKey       // nil unless the method claims its key last
 	anonymous *answer.Anonymous // nil unless the scope of the key names nobody
-	metering  *metering         // nil unless the method has metered rules
 	locking   callLocks
 	// handlerCtx is the call's context, wrapped by its claim and its locks.
 	handlerCtx context.Context
+}
 
-	// The outcome, for expressions.
+// An ending is how the handler has ended, and what is to become of the idempotency key.
+type ending struct {
+	// These are what expressions read as response and status.
 	response proto.Message
 	message  string
 	code     code.Code
 
-	// result waits for release, which stores it as it unlocks.
-	result    []byte
-	hasResult bool
 	// noEffect says that the handler ran, but its key is to be freed.
 	noEffect bool
-	// uploadRead says that the transport has been asked for the request.
-	uploadRead bool
-	// peeking says that the rules are only evaluated, so that nothing is decided.
-	peeking bool
+	// hasResult says that release is to store result, in the same round trip as it unlocks.
+	hasResult bool
+	result    []byte
 }
 
 // Unary runs handler under the rules of m, and has t write the metadata. With

@@ -45,15 +45,22 @@ type Method struct {
 	// enforced is the first rule that is no shadow, or nil.
 	enforced *policy.Rule
 
-	// These serve the idempotency rule, if there is one.
+	keyHandling // zero without an idempotency rule
+
+	input, output protoreflect.MessageType
+}
+
+// keyHandling is how a method's idempotency rule is served.
+type keyHandling struct {
 	runner             *claims.Runner
 	fingerprintVersion uint32
 	safeguard          *safeguard.Safeguard // nil without Redis
 	storeIfInputs      expr.Inputs
-	// inTx says that a claim is a transaction, and claimsLast that steps 3 or 4 may also wait.
-	inTx, claimsLast bool
-
-	input, output protoreflect.MessageType
+	// inTx says that a claim is a SQL transaction.
+	inTx bool
+	// claimsLast says that the key is claimed only after steps 3 and 4. They may wait,
+	// and a transaction would hold its connection meanwhile.
+	claimsLast bool
 }
 
 func newMethod(e *Engine, plan *policy.Plan) *Method {

@@ -41,7 +41,7 @@ func TestOtherCredentialsGetNoAnswerUnderAnEmptyScope(t *testing.T) {
 	s := startAnonymous(t, idempotent)
 	s.each(func(t *testing.T, d door) {
 		for _, name := range []string{"Authorization", "Cookie", "X-Api-Key", "X-Session-Id"} {
-			if d.name == "gateway" && strings.HasPrefix(name, "X-") {
+			if d.name == "gateway" && name == "X-Session-Id" {
 				continue // it reaches neither the guard nor the handler
 			}
 			req := &request{Id: d.name + name}

@@ -72,6 +72,12 @@ func TestAHeaderThatTheGatewayDropsEndsTheCall(t *testing.T) {
 	expect.Equal(t, "a shadow rule's header", statuses(mux, "/Call", "X-Trial", "a"), []int{200})
 }
 
+func TestAHeaderThatARuleOnlyLooksForMustPassTheGatewayToo(t *testing.T) {
+	s := start(t, `rate_limit: {name: "r" when: "'x-bulk' in metadata" limit: {count: 1 per: "1m"}}`)
+	expect.Equal(t, "dropped", statuses(s.newGateway(), "/Call", "X-Bulk", "yes"), []int{400})
+	expect.Equal(t, "passed on", statuses(s.newGateway(gateway.WithHeaders("X-Bulk")), "/Call", "X-Bulk", "yes", "yes"), []int{200, 429})
+}
+
 func TestACallerCannotWriteWhatTheGatewayVouchesFor(t *testing.T) {
 	s := start(t, once("user + metadata['x-api-key']"),
 		interceptor.WithUser(func(ctx context.Context) string { return rig.Header(ctx, "x-user") }))

@@ -227,6 +227,21 @@ func TestTwoNeverRunUnderTimeoutHandler(t *testing.T) {
 	}
 }
 
+func TestALockOutlastsTheAnswerOfATimeoutHandlerFurtherOut(t *testing.T) {
+	s := start(t, `lock: {name: "l" wait: "0s"}`)
+	started, release := make(chan struct{}), make(chan struct{})
+	slow := s.blind(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {
+		close(started)
+		<-release
+	}))
+	quick := s.blind(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "ran") }))
+	expect.Equal(t, "the slow call", send(http.TimeoutHandler(slow, 200*time.Millisecond, "slow"), "POST /", nil), "503 slow")
+	<-started
+	expect.Equal(t, "another while it runs on", send(quick, "POST /", nil), "409 LOCK_BUSY")
+	close(release)
+	expect.Await(t, "the lock", func() bool { return send(quick, "POST /", nil) == "200 ran" })
+}
+
 func TestOnlyTheHandlerCanSayThatNothingHappened(t *testing.T) {
 	s := start(t, idempotent)
 	down := status.Error(codes.Unavailable, "down")

@@ -23,7 +23,8 @@
 //
 // count_if, final_cost and store_if run after the handler, and can also read:
 //
-//   response        empty after an error; on a stream, the last message sent
+//   response        empty after an error; on a stream, the last message sent,
+//                   even if the stream then ended with an error
 //   status.code     compare it with OK, NOT_FOUND, UNAUTHENTICATED, ...
 //   status.message
 //
