@@ -12,8 +12,8 @@ import (
 	"github.com/protoguard/protoguard/ratelimit"
 )
 
-// An Adjustment is a grant, a charge or a refund for one key. It applies to the
-// rule's longest limit, and needs to know neither count_from nor resets_at.
+// An Adjustment is a grant, a charge or a refund for one key. It applies to the rule's longest
+// limit. It also works for a rule with count_from or resets_at, without their values.
 type Adjustment struct {
 	// ID, such as a payment's, makes the adjustment count once for its rule and key,
 	// however often it is repeated within 90 days. A different adjustment with the
@@ -42,15 +42,15 @@ func (a *Admin) Grant(ctx context.Context, t Target, change Adjustment) (Adjuste
 	return a.adjust(ctx, t, ratelimit.Grant, change)
 }
 
-// Charge counts units as used in the current period, whether or not there is room.
-// On a Guard's Admin, it reaches that Guard's usage hooks, unless it fails with
-// [ErrUnavailable] after it took effect: the repeat is then a duplicate, and has no event.
+// Charge counts units as used in the current period, whether or not there is room. On a Guard's
+// Admin, that Guard's usage hooks get an event for it. The event is lost if Charge fails with
+// [ErrUnavailable] after it took effect, since the repeat is then a duplicate.
 func (a *Admin) Charge(ctx context.Context, t Target, change Adjustment) (Adjusted, error) {
 	return a.adjust(ctx, t, ratelimit.Charge, change)
 }
 
-// Refund takes units off what a key has used in the current period, but leaves what
-// running calls have reserved. Usage hooks hear of it as of a [Admin.Charge].
+// Refund takes units off what a key has used in the current period, but leaves what running calls
+// have reserved. Usage hooks get an event as they do for [Admin.Charge].
 func (a *Admin) Refund(ctx context.Context, t Target, change Adjustment) (Adjusted, error) {
 	return a.adjust(ctx, t, ratelimit.Refund, change)
 }

@@ -37,7 +37,8 @@ type Admin engine.Handle
 func (a *Admin) backend() *engine.Backend { return (*engine.Handle)(a).Backend() }
 func (a *Admin) host() engine.Host        { return (*engine.Handle)(a).Host() }
 
-// Options configures [New]. The first five must be what the servers use.
+// Options configures [New]. Files, Services, PolicyFiles, Namespace and IPv6Prefix must be what
+// the servers use.
 type Options struct {
 	// Files holds the rules. Default: the descriptors linked into the program.
 	Files *protoregistry.Files
@@ -84,10 +85,10 @@ func New(client redis.UniversalClient, opts Options) (*Admin, error) {
 // Close releases what [New] opened. On a Guard's Admin it does nothing.
 func (a *Admin) Close() error { return a.host().Close() }
 
-// CheckNamespace fails with [ErrNotFound] if Redis shows no sign of a server in
-// the namespace, where a mistyped one would look like one in which nothing is
-// used. A server leaves a sign that lasts a day. Without one, a bounded search
-// looks for counters, records and locks.
+// CheckNamespace fails with [ErrNotFound] if Redis shows no sign of a server in the namespace.
+// Call it to catch a mistyped namespace, which would otherwise look like one in which nothing has
+// been used. A server leaves a mark that lasts a day. If there is none, a bounded search looks for
+// counters, records and locks.
 func (a *Admin) CheckNamespace(ctx context.Context) error {
 	r, inRedis := a.host().Redis()
 	if !inRedis {

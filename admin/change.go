@@ -17,8 +17,7 @@ const (
 	maxLasts = 3660 * 24 * time.Hour
 )
 
-// A Change is what an override does to a rate limit. It needs Counts, Shadow or
-// both, or else Off.
+// A Change is what an override does to a rate limit. Set Counts, Shadow or both. Or set Off alone.
 type Change struct {
 	// Counts replace those of some of the rule's limits. What was used stays used.
 	Counts []Count `json:"counts,omitempty"`
@@ -40,8 +39,8 @@ type Change struct {
 type Count struct {
 	// Count is at most 1e15. Zero refuses every call.
 	Count int64 `json:"count"`
-	// Per picks the limit by its period. It may be zero if the rule has only one,
-	// or if Count is zero, which then goes for them all.
+	// Per picks the limit by its period. Leave it zero if the rule has only one limit. With both Per
+	// and Count zero, all of the rule's limits are set to zero.
 	Per time.Duration `json:"per_ns"`
 	// Period picks a limit with a calendar or resets_at, in place of Per: see
 	// [LimitUsage]. Where the rule has no such calendar, "day" stands for a Per of
@@ -132,8 +131,8 @@ func periodsOf(r *policy.RateLimit) (periods []period) {
 	return periods
 }
 
-// periods returns those of the limits which c is for. A bare zero takes them all,
-// so that it blocks a caller whatever limits each method has.
+// periods returns the periods of the limits that c is for. A count of zero without a period is for
+// all of them, so that it blocks a caller whatever limits each method has.
 func (c Count) periods(matches []match[*policy.RateLimit]) ([]period, error) {
 	if c != (Count{}) {
 		p, err := c.period(matches)
@@ -147,7 +146,7 @@ func (c Count) periods(matches []match[*policy.RateLimit]) ([]period, error) {
 	return slices.Compact(all), nil
 }
 
-// period returns that of the limit which c is for, on every match.
+// period returns the period of the limit that c is for. Every match must have that limit.
 func (c Count) period(matches []match[*policy.RateLimit]) (period, error) {
 	p, first := period{c.Per, c.Period}, periodsOf(matches[0].rule)
 	bare := p == period{}

@@ -17,13 +17,13 @@ import (
 
 // DoctorOptions says how the servers use Redis, or are going to.
 type DoctorOptions struct {
-	// Namespace is their WithNamespace. Default "pg".
+	// Namespace is the servers' WithNamespace. Default "pg".
 	Namespace string
-	// StoreTimeout is their WithStoreTimeout. Default 250ms.
+	// StoreTimeout is the servers' WithStoreTimeout. Default 250ms.
 	StoreTimeout time.Duration
-	// ReplicaAcks is their WithReplicaAcks.
+	// ReplicaAcks is the servers' WithReplicaAcks.
 	ReplicaAcks int
-	// Partitions is their WithPartitions, and 0 without that option. Nil stands for
+	// Partitions is the servers' WithPartitions, or 0 if they lack that option. Nil stands for
 	// whatever the namespace has recorded.
 	Partitions *int
 	// Timeout bounds the wait for each answer from Redis. Default 5s.
@@ -32,7 +32,7 @@ type DoctorOptions struct {
 
 // A Diagnosis is what [Doctor] found.
 type Diagnosis struct {
-	// Sound is true unless a check failed. Some may not have been made.
+	// Sound is true unless a check failed. A check that could not be made does not count as failed.
 	Sound bool `json:"sound"`
 	// Masters holds the addresses of a Cluster's masters.
 	Masters  []string  `json:"masters,omitempty"`
@@ -45,12 +45,13 @@ type Finding struct {
 	// "memory", "scripting", "commands", "channel", "round_trip" or "partitions".
 	Check  string      `json:"check"`
 	Status CheckStatus `json:"status"`
-	// Masters names those of a Cluster that it is about. It is empty for the deployment as a whole.
+	// Masters names the Cluster masters that the finding is about. It is empty for a finding about
+	// the whole deployment.
 	Masters []string `json:"masters,omitempty"`
 	// Detail and Remedy are for people, and their wording may change.
 	Detail string `json:"detail"`
-	// Promises names those of docs/guarantees.md that are at risk, such as "exact" or
-	// "at most once". It is empty where only speed or an option is at stake.
+	// Promises names the promises in docs/guarantees.md that are at risk, such as "exact" or "at
+	// most once". It is empty if only speed or an option is at stake.
 	Promises []string `json:"promises,omitempty"`
 	Remedy   string   `json:"remedy,omitempty"`
 }
@@ -102,9 +103,9 @@ const (
 	checkAgain     = "mend what failed, and check again"
 )
 
-// Doctor checks whether Redis can keep the guard's promises: on Cluster, every master.
-// It needs no rules and no server, and leaves no key behind. Give it the servers' Redis
-// user, and run it where they run. If Redis cannot be reached the error is [ErrUnavailable].
+// Doctor checks whether Redis can keep the guard's promises. On Cluster it checks every master. It
+// needs no rules and no server, and leaves no key behind. Give it the servers' Redis user, and run
+// it where they run. If Redis cannot be reached the error is [ErrUnavailable].
 func Doctor(ctx context.Context, client redis.UniversalClient, opts DoctorOptions) (Diagnosis, error) {
 	if opts.StoreTimeout < 0 || opts.Timeout < 0 || opts.ReplicaAcks < 0 {
 		return Diagnosis{}, fail(ErrInvalid, "the timeouts and the number of replica acknowledgements cannot be negative")

@@ -37,7 +37,8 @@ func (e *examination) denied(purposes ...inspect.Purpose) (names []string) {
 	return names
 }
 
-// isCircumstance reports a refusal that says nothing of the command itself.
+// isCircumstance reports whether Redis refused a command for a reason other than the command
+// itself.
 func isCircumstance(err error) bool {
 	return errors.Is(err, inspect.ErrElsewhere) || stateError.MatchString(err.Error()) || keyDenied.MatchString(err.Error())
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/protoguard/protoguard/internal/redislink/partition"
 )
 
-// A master with this much of its fair share of the partitions, in percent, gets a warning.
+// A master that has this percentage of its fair share of the partitions gets a warning.
 const unevenShare = 120
 
 // partitions needs the topology to have been checked.

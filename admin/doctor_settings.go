@@ -64,7 +64,8 @@ func (e *examination) version() Finding {
 	return found(checkVersion, Passed, "Redis %s", version)
 }
 
-// eviction does not excuse a policy where maxmemory is 0: a hosted service may keep its limit elsewhere.
+// eviction also reports an evicting policy where maxmemory is 0, since a hosted service may keep
+// its limit elsewhere.
 func (e *examination) eviction(ctx context.Context) Finding {
 	const remedy = "set maxmemory-policy noeviction"
 	policy := e.info.fields["maxmemory_policy"]

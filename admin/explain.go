@@ -35,12 +35,13 @@ type Rule struct {
 	Summary []string `json:"summary"`
 	// Source is the declaration in protobuf text format, a field to a line.
 	Source string `json:"source"`
-	// Overrides holds those for single keys, and the one that governs everyone else.
+	// Overrides holds the overrides for single keys, and the one that governs all other callers.
 	Overrides []Override `json:"overrides,omitempty"`
 }
 
-// Explain returns the rules of a method or, given "", of all that have any. If
-// the overrides cannot be read it returns the rules without them, and [ErrUnavailable].
+// Explain returns the rules of a method. Given "", it returns those of every method that has any.
+// If the overrides cannot be read, it returns the rules without them, together with
+// [ErrUnavailable].
 func (a *Admin) Explain(ctx context.Context, method string) ([]Method, error) {
 	plans, err := a.findPlans(method)
 	if err != nil {

@@ -27,7 +27,7 @@ type Target struct {
 	// "+15550100" or "203.0.113.7". Strings must match exactly; lists, maps and
 	// messages are written in JSON. For an override, no values mean everyone.
 	Key []string
-	// RawKey is that of a [TopKey], in place of Key. Locks and adjustments do not take it.
+	// RawKey is a [TopKey.RawKey], given in place of Key. Locks and adjustments do not take it.
 	RawKey string
 }
 
@@ -131,7 +131,8 @@ var separators = strings.NewReplacer("-", "", "_", "", " ", "")
 
 func fold(name string) string { return separators.Replace(strings.ToLower(strings.TrimSpace(name))) }
 
-// pick returns the names that typed stands for, by the strictest reading that finds any.
+// pick returns the names that typed stands for. It tries exact spellings first, and looser ones
+// only if those find nothing.
 func pick(typed string, names []string, spellings func(string) []string) []string {
 	folded := fold(typed)
 	for _, matches := range []func([]string) bool{

@@ -13,18 +13,20 @@ import (
 
 // An Override is a [Change] that is in force.
 //
-// Of those that match a call, the most specific replaces the others whole: a
-// key's own comes before everyone's, and then a method's own before that for all
-// methods. A trial replaces none, and meets the calls that it would govern once live.
+// If several overrides match a call, only the most specific applies. An override for the call's
+// key beats one for everyone. Between those that are equal in that, one for the call's method
+// beats one for all methods. A trial replaces no override: it judges the calls that it would
+// govern if it were live.
 type Override struct {
-	// ID is the same for every override of one target. Its trials have another.
+	// ID depends only on the target, so an override that replaces another has the same ID. A trial
+	// of that target has a different one.
 	ID   string `json:"id"`
 	Rule string `json:"rule"`
 	// Method is empty for all that have the rule.
 	Method string `json:"method,omitempty"`
 	// KeyHash is empty for everyone. The key's values are not stored.
 	KeyHash string `json:"key_hash,omitempty"`
-	// Change has as its For the time that is left.
+	// In Change, For is the time that is left.
 	Change
 	// Set and Ends are by Redis's clock. Ends is zero if it lasts until cleared.
 	Set  time.Time `json:"set,omitzero"`
@@ -90,8 +92,8 @@ func (a *Admin) ClearOverride(ctx context.Context, t Target) (Override, error) {
 	return cleared, err
 }
 
-// ClearOverrideByID is [Admin.ClearOverride] for one whose key is not known, or
-// whose rule is gone, and for a trial.
+// ClearOverrideByID removes and returns an override or a trial. Use it if the override's key is
+// not known, or its rule is gone.
 func (a *Admin) ClearOverrideByID(ctx context.Context, id string) (Override, error) {
 	id, err := cleanID(id)
 	if err != nil {
@@ -155,7 +157,7 @@ func (a *Admin) readOverrides(ctx context.Context) (overrides, error) {
 	return overrides{Listing: listing, table: override.NewTable(listing.Overrides), admin: a}, nil
 }
 
-// on returns those that govern some caller of a method's rule.
+// on returns the overrides that govern some caller of a method's rule.
 func (s overrides) on(method, rule string) []Override {
 	var found []Override
 	set := s.table.For(method, rule)

@@ -24,8 +24,9 @@ type Partitions struct {
 type PartitionMove struct {
 	From  int       `json:"from"`
 	Began time.Time `json:"began"`
-	// Left is what still had keys to move when [Admin.FinishPartitionMove] last looked.
-	// Only these pay the round trip. Before the first look it is empty, and all do.
+	// Left lists the rules that still had keys to move at the last [Admin.FinishPartitionMove]. Only
+	// their calls pay the extra round trip. Before the first FinishPartitionMove it is empty, and
+	// all calls pay.
 	Left []UnmovedKeys `json:"left,omitempty"`
 }
 

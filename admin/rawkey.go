@@ -8,11 +8,12 @@ import (
 	"github.com/protoguard/protoguard/internal/policy"
 )
 
-// A raw key ends in a checksum, since one that was cut short would name nobody, and seem to work.
+// A raw key ends in a checksum. Without one, a key that was cut short would be accepted, and name
+// nobody.
 const checksumSize = 3
 
-// rawKey spells a key as its rule encodes it. The encoding begins with a tag, and so
-// the result never with a dash.
+// rawKey returns a rule's encoded key as text. Every encoding begins with a tag, so the text never
+// begins with a dash and cannot be taken for a flag.
 func rawKey(rule, key string) string {
 	if key == "" {
 		return ""

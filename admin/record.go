@@ -24,8 +24,8 @@ import (
 type RecordKey struct {
 	Method string
 	Key    []string
-	// Scope is by default the user. Where it is, no value stands for the anonymous one.
-	// A constant scope needs no value either.
+	// Scope has the value of each part of the rule's scope, which by default is the user. Leave it
+	// empty for the anonymous user, and for a scope that is a constant.
 	Scope []string
 }
 

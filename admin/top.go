@@ -28,7 +28,7 @@ type TopOptions struct {
 	Keys int
 }
 
-// Top is who has used a rate limit most of late, on all replicas.
+// Top lists the keys that have recently used a rate limit most, on all replicas.
 type Top struct {
 	Rule string `json:"rule"`
 	// Since is by the store's clock.
@@ -52,8 +52,8 @@ type TrialRanking struct {
 type Ranking struct {
 	// Total is exact, and covers all keys.
 	Total int64 `json:"total"`
-	// Error is the most by which a count is too low, and at most 0.5% of Total. No count is
-	// too high. A key that was not kept has no more than this.
+	// Error is how much too low a count can be, and is at most 0.5% of Total. No count is too high.
+	// A key that was dropped from the summary had a count of at most Error.
 	Error int64    `json:"error"`
 	Keys  []TopKey `json:"keys"`
 }

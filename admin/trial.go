@@ -38,9 +38,9 @@ func (a *Admin) Trial(ctx context.Context, t Target) (Override, error) {
 	return Override{}, fail(ErrNotFound, "%q has no trial for exactly this method and key", target.Rule)
 }
 
-// PromoteTrial ends a trial and, in the same step, sets its counts and note as an override
-// for the time given, or with zero until it is cleared. It returns what [Admin.SetOverride]
-// does. The live counters stay as they are, and the trial's are left to expire.
+// PromoteTrial ends a trial and, in the same step, makes an override of its counts and note. The
+// override ends after lasts, or with zero when it is cleared. The results are those of
+// [Admin.SetOverride]. The live counters stay as they are, and the trial's are left to expire.
 func (a *Admin) PromoteTrial(ctx context.Context, id string, lasts time.Duration) (set Override, replaced *Override, err error) {
 	if id, err = cleanID(id); err != nil {
 		return set, nil, err
@@ -66,7 +66,7 @@ func (a *Admin) PromoteTrial(ctx context.Context, id string, lasts time.Duration
 	return set, replaced, nil
 }
 
-// problemOfTrial says why other overrides keep every call from a trial, if they do.
+// problemOfTrial says so if other overrides leave the trial no calls to judge.
 func (s overrides) problemOfTrial(trial *override.Override) (problem string) {
 	if s.table == nil { // only a whole listing can tell
 		return ""

@@ -11,9 +11,9 @@ import (
 	"github.com/protoguard/protoguard/ratelimit"
 )
 
-// A Usage is where one key stands with one rate limit. It cannot know of `when`
-// and allowlists, which may exempt a call, nor of what count_from gives: all
-// three need the call itself. In JSON, a figure that is not known is null.
+// A Usage is where one key stands with one rate limit. Without a call to evaluate them for, it
+// cannot take account of when, allowlists or count_from. In JSON, a figure that is not known is
+// null.
 type Usage struct {
 	Rule string `json:"rule"`
 	// Methods has more than one element for a shared rule.
@@ -46,8 +46,8 @@ type LimitUsage struct {
 	// AwaitsRenewal marks a billing period whose end has passed or is not known. Its use
 	// counts until a call brings a later end, so Reset is unknown and zero.
 	AwaitsRenewal bool `json:"awaits_renewal,omitempty"`
-	// Used includes reservations and what grants paid for, and may exceed Count. Where
-	// calls are queued, it is as of the last one's turn.
+	// Used includes reservations and what grants paid for, and may exceed Count. If calls are
+	// queued, it is what will have been used once the last of them has had its turn.
 	Used int64 `json:"used"`
 	// CountFrom is set where an expression gives each call its count. Count and
 	// Remaining are then unknown and zero, as is a bucket's Reset.
@@ -61,8 +61,8 @@ type LimitUsage struct {
 	Reset time.Duration `json:"reset_ns"`
 }
 
-// Usage returns what a key has used, for each method that counts it apart. It
-// changes nothing.
+// Usage returns what a key has used, with one element for each counter: a shared rule has one, and
+// any other rule has one for each method. It changes nothing.
 func (a *Admin) Usage(ctx context.Context, t Target) ([]Usage, error) {
 	counters, err := a.findCounters(ctx, t)
 	if err != nil {
@@ -77,8 +77,8 @@ func (a *Admin) Usage(ctx context.Context, t Target) ([]Usage, error) {
 	return usages, nil
 }
 
-// Reset forgets what a key has used and lifts its ban. What is left of its grants stays.
-// It returns the usage just before, by which to tell whether the key was the right one.
+// Reset forgets what a key has used and lifts its ban. What is left of its grants stays. It
+// returns the usage as it was just before, so that you can tell whether it was the right key.
 func (a *Admin) Reset(ctx context.Context, t Target) ([]Usage, error) {
 	counters, err := a.findCounters(ctx, t)
 	if err != nil {
@@ -157,8 +157,8 @@ func (c *counter) countIsUnknown(i int) bool {
 	return l.CountFrom != "" && !fixed
 }
 
-// rule returns the rule with the limiter's stand-ins for what only a call could give.
-// They neither change a bucket's rate nor begin a billing period.
+// rule returns the limiter's rule, with stand-ins for count_from and resets_at, which only a call
+// could evaluate. The stand-ins neither change a bucket's rate nor begin a billing period.
 func (c *counter) rule() *ratelimit.Rule {
 	rule := *c.limit.Under(c.override)
 	rule.Limits = slices.Clone(rule.Limits)

@@ -46,8 +46,8 @@ func WithFiles(files *protoregistry.Files) Option {
 // UnaryClientInterceptor returns the interceptor, which is safe for concurrent
 // use. It never changes the caller's request, and keeps a key that the caller set.
 //
-// A wait that would outlast the call's deadline, or a minute if there is none,
-// is not begun: the caller gets the error at once.
+// It does not begin a wait that would outlast the call's deadline, or that is over a minute if the
+// call has no deadline. The caller then gets the error at once.
 func UnaryClientInterceptor(opts ...Option) grpc.UnaryClientInterceptor {
 	r := &retrier{attempts: defaultAttempts, files: protoregistry.GlobalFiles}
 	for _, opt := range opts {
@@ -68,7 +68,7 @@ func (r *retrier) intercept(ctx context.Context, method string, req, reply any,
 	contract := r.contract(method)
 	ctx, req, keyed := contract.key.attach(ctx, req)
 	start := time.Now()
-	var doubt error // of the latest attempt that may have run the handler
+	var doubt error // the error of the latest attempt that may have run the handler
 	for attempt := 1; ; attempt++ {
 		var trailer metadata.MD
 		err := invoke(ctx, method, req, reply, conn, append(slices.Clip(opts), grpc.Trailer(&trailer))...)

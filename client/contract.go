@@ -15,7 +15,7 @@ import (
 	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
 )
 
-// The store whose records neither another replica nor a restarted server has.
+// localStore is the store whose records are lost to another replica, and to a restarted server.
 const localStore = "memory"
 
 // A contract is what a method's descriptor promises about repeated calls.
@@ -26,8 +26,8 @@ type contract struct {
 	remembered time.Duration // how long a keyed call is surely deduplicated
 }
 
-// repeatable reports whether a call that may have run can be sent again at the
-// given age. Half the TTL is left for the retry to get through the server's queues.
+// repeatable reports whether a call that may have run can be sent again at the given age. It
+// allows only half of the TTL, since the retry may wait in the server's queues.
 func (c *contract) repeatable(keyed bool, age time.Duration) bool {
 	return c.idempotent || keyed && age < c.remembered/2
 }

@@ -81,8 +81,8 @@ func (f failure) pause(ctx context.Context, attempt int) (time.Duration, bool) {
 	return wait + rand.N(jitter+1), true
 }
 
-// withEarlier adds to a refusal's message how the attempt that may have run has ended,
-// which the server does not keep.
+// withEarlier adds to a refusal's message the error of an earlier attempt that may have run. The
+// server does not keep that error.
 func withEarlier(refusal, earlier error) error {
 	st, first := status.Convert(refusal).Proto(), status.Convert(earlier)
 	st.Message += fmt.Sprintf(" (an earlier attempt ended with %s: %s)", first.Code(), first.Message())

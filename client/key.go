@@ -64,8 +64,8 @@ func (k *key) parse(expressions []string) (parts []part) {
 	return parts
 }
 
-// attach fills in the parts of the key that the caller left to us. It reports
-// whether every attempt will surely carry one and the same key.
+// attach fills in the parts of the key that the caller has left empty. It reports whether every
+// attempt is sure to carry the same key.
 func (k key) attach(ctx context.Context, req any) (context.Context, any, bool) {
 	md, ok := metadata.FromOutgoingContext(ctx) // a copy
 	if !ok {

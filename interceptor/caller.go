@@ -103,8 +103,8 @@ func (c *givenCaller) WithHeaders(ctx context.Context) context.Context {
 	return metadata.NewIncomingContext(ctx, md)
 }
 
-// keyless is a caller without its idempotency key. A key stands for one piece of work:
-// were it inherited, a handler's second Do would get the first one's answer.
+// keyless is a caller without its idempotency key. A key stands for one piece of work. If Do
+// inherited it, a handler's second Do would get the first one's answer.
 type keyless struct{ engine.Caller }
 
 func (c keyless) Header(ctx context.Context, name string) []string {

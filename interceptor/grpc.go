@@ -104,8 +104,8 @@ func (transport) Report(ctx context.Context, r engine.Reply, quotas []rate.Quota
 	_ = grpc.SetTrailer(ctx, reportToGateway(ctx, trailer(ctx, r, quotas), r, quotas))
 }
 
-// A stream is what a handler sends and receives on, and its call's transport. It
-// wraps even a stream that is a wrapper already, so its context cannot leak outward.
+// A stream is what a handler sends and receives on, and also its call's transport. It is always a
+// new wrapper, so that interceptors further out never see the handler's context.
 type stream struct {
 	grpc.ServerStream
 	transport
@@ -123,7 +123,8 @@ func (s *stream) Report(ctx context.Context, r engine.Reply, quotas []rate.Quota
 	}
 }
 
-// reportInHeader serves a gateway, which never reads a stream's trailers.
+// reportInHeader repeats the report in the header, for a gateway, which never reads a stream's
+// trailers.
 func (s *stream) reportInHeader(ctx context.Context, r engine.Reply, quotas []rate.Quota) {
 	if md := reportToGateway(ctx, metadata.MD{}, r, quotas); len(md) > 0 {
 		_ = s.SetHeader(md) // too late once a message has gone out

@@ -18,8 +18,8 @@ import (
 // installGrace is how long after one interceptor a program may take to ask for the other.
 const installGrace = time.Second
 
-// An installation notices that a server has only one of the two interceptors. Nothing
-// of the Guard runs for the calls that go unguarded, so the other one has to speak up.
+// An installation notices that a server has only one of the two interceptors. The Guard never sees
+// the calls that go unguarded, so the interceptor that is installed has to report it.
 type installation struct {
 	unary, stream slot
 	logger        *slog.Logger
@@ -53,9 +53,9 @@ func serviceOf(fullMethod string) string {
 	return fullMethod[:strings.LastIndexByte(fullMethod, '/')+1]
 }
 
-// take notes that the program has asked for an interceptor, and logs if it does not go
-// on to ask for the other. That is only a suspicion: the services that need the other
-// may be served through Connect, or merely be called.
+// take notes that the program has asked for an interceptor, and logs if it does not ask for the
+// other soon. It only logs, since the services that need the other may be served through Connect,
+// or the program may only be their client.
 func (in *installation) take(s, other *slot) {
 	s.taken.Store(true)
 	in.once.Do(func() {

@@ -18,7 +18,8 @@ func NoEffect(err error) error {
 	return keepStatus(effect.Mark(err), err)
 }
 
-// confine keeps the error of Do's function from freeing the key of the handler that called Do.
+// confine hides the mark of [NoEffect] on an error that Do returns. It speaks only for Do's own
+// function, and must not free the key of the handler that called Do.
 func confine(err error) error {
 	if !effect.None(err) {
 		return err

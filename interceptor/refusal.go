@@ -145,11 +145,11 @@ func (r *Refusal) GRPCStatus() *status.Status {
 // stream, its response is sent as the last message.
 type RejectHandler func(ctx context.Context, r Rejection) (proto.Message, error)
 
-// A Rejection is a call for which the method's handler does not run, a stream that
-// an each_message rule has ended, or a call whose handler returned the refusal of a
-// [Spend]. There is one more case: after a handler in a transaction has run,
-// ReasonStoreUnavailable says that its commit failed or is in doubt. Never answer
-// that with a success.
+// A Rejection is one of these: a call whose handler did not run, a stream that an each_message
+// rule has ended, or a call whose handler returned the refusal of a [Spend].
+//
+// There is one more case. After a handler in a transaction has run, ReasonStoreUnavailable
+// says that its commit failed or is in doubt. Never answer that with a success.
 type Rejection struct {
 	// Method is the full method name, as in "/shop.v1.Orders/Create".
 	Method string

@@ -9,9 +9,9 @@ import (
 	"github.com/protoguard/protoguard/internal/transport/httpapi"
 )
 
-// changes returns a handler's edits to a header. "Name: value" adds a value. "Name" removes
-// all values, which also keeps net/http from adding its default, and "Name:" the field itself.
-// Middleware further out runs again for a replay, so edits are kept, and not their result.
+// changes returns a handler's edits to a header. "Name: value" adds a value. "Name" removes all
+// values, and keeps net/http from adding its default. "Name:" deletes the field. A record holds
+// edits and not their result, since middleware further out sets its own fields again for a replay.
 func changes(before, after http.Header) (edits []string) {
 	names := slices.AppendSeq(slices.Collect(maps.Keys(before)), maps.Keys(after))
 	slices.Sort(names)

@@ -26,10 +26,11 @@ type recorder struct {
 	// inTx says that the response is not true until a transaction has committed.
 	inTx bool
 
-	// own is the handler's header. Middleware further out writes to its own when the
-	// response passes, and that must be neither stored nor overwritten.
+	// own is the header that the handler sees. It is a copy, since middleware further out writes to
+	// the real one as the response passes. Those edits must be neither stored nor overwritten.
 	own http.Header
-	// These are copies of own: before the handler, at its status, and as far as its edits are noted.
+	// These are copies of own: from before the handler, from when it chose its status, and from the
+	// last edit that the response has recorded.
 	before, atStatus, noted http.Header
 
 	wrote, flushed, sent, hijacked bool
@@ -173,8 +174,9 @@ func (w *recorder) declaredLength() (_ int, declared bool) {
 	return length, err == nil && w.status != http.StatusNotModified
 }
 
-// mayBeCut reports whether a success may lack its end, given that the handler's context ended
-// before it returned. A handler that began its answer after that had nothing left to stop it.
+// mayBeCut reports whether a successful response may lack its end. It is asked if the handler's
+// context ended before the handler returned. A response that was begun after that is whole, since
+// nothing was left to interrupt it.
 func (w *recorder) mayBeCut() bool {
 	if w.hijacked || w.status == http.StatusNoContent || w.status >= http.StatusMultipleChoices {
 		return false

@@ -6,9 +6,9 @@ import (
 	"strings"
 )
 
-// The steps that open a response. Middleware further out acts on them: it sets its cookie
-// at the first, guesses the content type from the first write, and compresses by size
-// unless flushed. So it must meet them as the handler took them.
+// The steps that open a response. Middleware further out depends on their order: it may set its
+// cookie at the first step, guess the content type from the first write, and compress by size
+// unless there is a flush. So they are repeated as the handler took them.
 const (
 	stepBegin  = "begin"  // comes first in a record, which cannot hold an empty list
 	stepStatus = "status" // the handler called WriteHeader

@@ -79,7 +79,7 @@ func unmarshalJSON(text []byte, set *descriptorpb.FileDescriptorSet) error {
 	if !bytes.HasPrefix(bytes.TrimSpace(text), []byte("{")) {
 		return errNoImage
 	}
-	// Unknown are buf's own field and other people's options.
+	// The unknown fields are buf's own, and other people's options.
 	if err := (protojson.UnmarshalOptions{DiscardUnknown: true}).Unmarshal(text, set); err != nil {
 		return err
 	}

@@ -36,7 +36,7 @@ func (n overrideName) admin() admin.Target {
 	return admin.Target{Rule: n.Rule, Method: n.Method, Key: n.Values, RawKey: n.RawKey}
 }
 
-// pointToList adds to a failure that a wrong name may have caused.
+// pointToList adds a hint to an error that a mistyped name may have caused.
 func pointToList(err error) error {
 	if errors.Is(err, admin.ErrNotFound) || errors.Is(err, admin.ErrInvalid) {
 		return fmt.Errorf("%w\n`protoguard override list` shows the IDs for --id", err)

@@ -25,7 +25,8 @@ func (s *session) reportSet(set admin.Override, replaced *admin.Override) error 
 	})
 }
 
-// dropUnfoundedProblem is for a session that has no rules to judge an override by.
+// dropUnfoundedProblem removes an override's Problem if the session has no rules, since every
+// override then looks as if its rule were gone.
 func (s *session) dropUnfoundedProblem(o *admin.Override) {
 	if o != nil && !s.given() && o.Rule != "" {
 		o.Problem = ""

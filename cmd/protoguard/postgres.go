@@ -12,7 +12,7 @@ import (
 	"github.com/protoguard/protoguard/idempotency"
 )
 
-// It does not quote the URL: in one that is malformed, any part may be the password.
+// errPostgresURL does not quote the URL: in one that is malformed, any part may be the password.
 var errPostgresURL = errors.New("--postgres takes postgres://user:password@host:5432/database, with punctuation in the password " +
 	"percent-encoded; check also its parameters, and the files that they name")
 

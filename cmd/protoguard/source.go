@@ -52,8 +52,8 @@ type source struct {
 
 func (s *source) given() bool { return s.Image != "" || s.Server != "" }
 
-// load returns the descriptors and the services whose rules count. Unless they
-// are required, it does without those that it cannot get, and forgets the source.
+// load returns the descriptors, and the services whose rules count. If they are not required and
+// cannot be had, it goes on as if no source had been given.
 func (s *source) load(ctx context.Context, timeout time.Duration, required bool) (*protoregistry.Files, []string, error) {
 	files, services, err := s.read(ctx, timeout)
 	if err == nil || required {
@@ -95,8 +95,8 @@ func (s *source) read(ctx context.Context, timeout time.Duration) (*protoregistr
 	return files, s.Service, nil
 }
 
-// link resolves the files' references. An import that is absent comes from this
-// program or else is taken as empty, which does for one that only holds options.
+// link resolves the files' references. A missing import is taken from this program's own
+// descriptors, or else as empty. That is enough for an import that only holds options.
 func link(files []*descriptorpb.FileDescriptorProto) (*protoregistry.Files, error) {
 	set, have := &descriptorpb.FileDescriptorSet{}, map[string]bool{}
 	add := func(file *descriptorpb.FileDescriptorProto) {

@@ -70,8 +70,8 @@ var inert = strings.NewReplacer("$", `\x24`, "`", `\x60`, "!", `\x21`)
 
 var needsNoQuotes = regexp.MustCompile(`^[\w+@:./-]+$`)
 
-// shellWords quotes values for a shell. It reports false unless they would survive being
-// printed, pasted, and followed by flags. Shells differ on escapes, so it uses none.
+// shellWords quotes values for a shell, without escapes, since shells differ on those. It reports
+// false if a value would not survive being printed, pasted and followed by flags.
 func shellWords(values []string) (words []string, ok bool) {
 	needsEscape := func(r rune) bool { return !unicode.IsPrint(r) || r == '\\' || unicode.Is(unicode.Quotation_Mark, r) }
 	for _, value := range values {

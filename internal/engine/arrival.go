@@ -8,8 +8,9 @@ import (
 	"github.com/protoguard/protoguard/internal/expr"
 )
 
-// keepArrival saves what will be read after the handler, which may change its request
-// and, over HTTP, its headers. A stream's handler has a message of its own already.
+// keepArrival saves the inputs that expressions will read after the handler, which may change its
+// request and, over HTTP, its headers. sharesRequest is false if the handler gets a copy of the
+// request anyway.
 func (c *call) keepArrival(sharesRequest bool) {
 	if !c.method.holds {
 		return
@@ -20,12 +21,12 @@ func (c *call) keepArrival(sharesRequest bool) {
 			continue
 		}
 		for _, l := range ch.limits {
-			// A refused Spend reaches on_reject after the handler.
+			// on_reject is given the request, and runs after the handler if a Spend was refused.
 			needsRequest = c.keep(&l.ReadLate) || l.Metered && l.OnReject != "" || needsRequest
 		}
 	}
 	if c.claim != nil {
-		// So does a failed commit.
+		// on_reject also runs after the handler if its commit has failed.
 		needsRequest = c.keep(&c.method.storeIfInputs) || c.method.inTx && c.method.Idempotency.OnReject != "" || needsRequest
 	}
 	if needsRequest && sharesRequest {

@@ -129,7 +129,8 @@ func (c *call) failed(err error) Reply {
 	return Reply{Err: refusal.Err, Refusal: refusal}
 }
 
-// finish stores the handler's result, or leaves it to release, and works out what the call has cost.
+// finish stores the handler's result, or leaves that to release, and works out what the call has
+// cost.
 func (c *call) finish(r Reply) Reply {
 	if !c.method.holds {
 		return r
@@ -174,8 +175,8 @@ func (c *call) release(started bool, refusal *Refusal) {
 	c.settleAndUnlock(started)
 }
 
-// ended also sees a deadline whose timer has yet to fire: a downstream call
-// that shares the deadline may have reported it first.
+// ended reports whether ctx has ended, or its deadline has passed and only its timer has yet to
+// fire. A downstream call that shares the deadline may notice it first.
 func ended(ctx context.Context) bool {
 	deadline, ok := ctx.Deadline()
 	return ctx.Err() != nil || ok && !time.Now().Before(deadline)

@@ -12,8 +12,8 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/answer"
 )
 
-// A Caller is whoever made a call. Each ctx is the caller's, so one value can
-// serve all calls where the context carries them.
+// A Caller is whoever made a call. Each method is given the call's context, so a transport that
+// keeps its calls in their contexts needs only one Caller.
 type Caller interface {
 	// Addr returns the address of the connection's peer, and the client's if
 	// middleware has resolved it. Either may be zero, and peer may be clientip.Local.

@@ -40,7 +40,8 @@ type Config struct {
 	// RefusalError makes the error of a refusal. It is the same on every
 	// transport, since the user's code reads it too.
 	RefusalError func(*Refusal) error
-	// RefusalIn finds such an error in another. It returns its Reason, Method, Rule and Err, or nil.
+	// RefusalIn looks for such an error inside another. It returns nil, or a Refusal with enough to
+	// report it.
 	RefusalIn func(error) *Refusal
 
 	Redis  redis.UniversalClient
@@ -198,7 +199,8 @@ func (e *Engine) RefusalIn(err error) error {
 	return nil
 }
 
-// A Ref is embedded in the Guard, so that adapters can reach its Engine and users cannot.
+// A Ref is embedded in the Guard. Adapters reach the Engine through it with [Of], which users
+// cannot import.
 type Ref struct{ engine *Engine }
 
 // NewRef returns a Ref to e.

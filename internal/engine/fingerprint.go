@@ -33,9 +33,9 @@ func (c *call) fingerprintVersion() uint32 {
 	return c.method.fingerprintVersion
 }
 
-// begin is [claims.Runner.Begin] for a rule that a deploy may have changed.
-// Fingerprints of different rules cannot be compared, and a retry that is told its
-// key was reused takes a new key and runs twice.
+// begin claims the key, also where a deploy has changed the rule's fingerprint. Fingerprints that
+// different rules have made cannot be compared. If such a retry were told that its key was reused,
+// it would take a new key and run twice.
 func (c *call) begin(ctx context.Context, req claims.Request, then *redislink.Sequel) (*claims.Claim, claims.Result, error) {
 	m := c.method
 	claim, earlier, err := m.runner.Begin(ctx, req, then)
@@ -54,7 +54,8 @@ func (c *call) begin(ctx context.Context, req claims.Request, then *redislink.Se
 		return nil, earlier, err
 	}
 
-	// Of all other rules, only the default is known here.
+	// The record was made under another rule. The only one that this server can evaluate is the
+	// default.
 	whole := m.Idempotency.WithDefaultFingerprint()
 	if v := whole.FingerprintVersion(); v != req.FingerprintVersion && (version == v || version == 0) {
 		if fingerprint, err := whole.Fingerprint(c); err == nil {
@@ -78,7 +79,8 @@ func (c *call) begin(ctx context.Context, req claims.Request, then *redislink.Se
 	return nil, earlier, claims.ErrOutcomeUnknown
 }
 
-// matchMessage answers from the record of an Upload, with which the call has only a message in common.
+// matchMessage answers from the record of an Upload. This call has no URL or body to compare, so
+// it compares only the message.
 func (c *call) matchMessage(record claims.Record) (none claims.Result, _ error) {
 	if record.State == claims.Running {
 		return none, errTryAgain
@@ -107,9 +109,8 @@ func (c *call) fingerprintVersionOf(record claims.Record) uint32 {
 	if err != nil {
 		return 0
 	}
-	// An answer without a version is an earlier release's. A method that has no
-	// fingerprint is taken to have had none then, or an upgrade alone would hide
-	// every reused key.
+	// An earlier release stored no version. If the method has the default fingerprint now, assume
+	// that it had then. Otherwise no key from before the upgrade could be reported as reused.
 	if m := c.method; a.FingerprintVersion == 0 && m.fingerprintVersion == m.Idempotency.WithDefaultFingerprint().FingerprintVersion() {
 		return m.fingerprintVersion
 	}

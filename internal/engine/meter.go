@@ -41,7 +41,8 @@ type meter struct {
 	tally rate.Tally
 }
 
-// terms are those of a meter's latest reservation.
+// terms are the rule under which a meter made its latest reservation, and where its spending is
+// counted.
 type terms struct {
 	rule     *ratelimit.Rule // as resolved for the call
 	spending telemetry.Spending

@@ -17,8 +17,8 @@ import (
 // refreshInterval bounds how often a meter calls the variables' functions again.
 const refreshInterval = time.Second
 
-// A follower keeps a meter's rule up to date with overrides and renewals. The Meter
-// calls it for one Spend at a time.
+// A follower keeps a meter's rule up to date with overrides, and with a new billing period. The
+// meter calls it for one Spend at a time.
 type follower struct {
 	meter   *meter
 	key     string
@@ -53,7 +53,7 @@ func (f *follower) current(life context.Context) *ratelimit.Rule {
 	if rate.IsOff(o) {
 		return exemptFromAll(*f.rule)
 	}
-	// This fails if an override has ended that stood in for a failed count_from.
+	// This can fail if count_from is failing, and an override that replaced it has just ended.
 	err := f.evaluate(f.input, o)
 	if now := c.method.engine.Now(); (err != nil || hasEnded(f.rule, now)) && now.Sub(f.refreshed).Abs() >= refreshInterval {
 		f.refresh(life, o)

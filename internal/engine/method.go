@@ -25,24 +25,26 @@ type Method struct {
 	*policy.Plan
 	engine *Engine
 
-	// admission is taken at step 1, and outcome, which includes the quotas, at step 3.
-	// Without idempotency nothing lies between the two, so admission has both.
+	// admission holds the limits of step 1. outcome holds those of step 3: the outcome limits and
+	// the quotas. Without idempotency there is no step 2, so admission holds them all.
 	admission, outcome []*rate.Limit
-	// upload is nil, except in an [UploadMethod], whose admission lacks the limits that need the request.
+	// upload is set only in an [UploadMethod]. It holds the limits that wait for the request, and
+	// admission then lacks them.
 	upload *uploadLimits
 	// eachMessage is taken for every message of a stream.
 	eachMessage []*rate.Limit
 	// holds says that a call has something to release at step 6.
 	holds bool
-	// metered says that some rate limit is.
+	// metered says that some rate limit is metered.
 	metered bool
 	// inRedis says that the key and the locks, if any, are in the guard's Redis,
 	// and so can share scripts.
 	inRedis bool
-	// endsAtOnce says that step 6 is one round trip. Meters close in turn, since
-	// the lock's next holder may spend from the same budget.
+	// endsAtOnce says that step 6 is one round trip. It is false with meters, which must close
+	// before the locks are freed: a lock's next holder may spend from the same budget.
 	endsAtOnce bool
-	// enforced is the first rule that is no shadow, or nil.
+	// enforced is the first rule that is not a shadow rule, or nil. A refusal that no rule caused is
+	// put down to it.
 	enforced *policy.Rule
 
 	keyHandling // zero without an idempotency rule

@@ -81,12 +81,12 @@ func (r *Refusal) AppendQuotas(quotas []rate.Quota) []rate.Quota {
 	return quotas
 }
 
-// ReadCounters reports whether a reply's quotas say what remains. A cost that can
-// never fit is refused without a look at the counters. r is nil for an admitted call.
+// ReadCounters reports whether the reply's quotas say what remains. They do not if the cost can
+// never fit, since that is refused without reading the counters. r is nil for an admitted call.
 func (r *Refusal) ReadCounters() bool { return r == nil || r.Reason != reasonCostExceedsLimit.name }
 
-// refusal returns a refusal by rule. The rule's own message is for the callers
-// that it keeps out, so it does not replace the report of a failure.
+// refusal returns a refusal by rule. It has the rule's own message, unless the cause is a failure:
+// that message was written for callers who have hit the rule.
 func (c *call) refusal(why reason, rule *policy.Rule, cause error) *Refusal {
 	r := &Refusal{
 		Reason: why.name, Code: why.code, Message: why.message, RetryAfter: why.retryAfter,
@@ -151,8 +151,8 @@ type Violation struct {
 	Message string
 }
 
-// limitRefusal names every full limit, and blames the rule that keeps the caller
-// out for longest.
+// limitRefusal returns a refusal that lists every full limit, and names the rule that keeps the
+// caller out for longest.
 func (c *call) limitRefusal(ch *charge, d *ratelimit.Decision) *Refusal {
 	var violations []Violation
 	blamed, longest := 0, time.Duration(-1)
@@ -178,8 +178,8 @@ func (c *call) limitRefusal(ch *charge, d *ratelimit.Decision) *Refusal {
 	return r
 }
 
-// appendViolations adds the full limits of check i. A ban outlasts the limit that
-// caused it, and is then put down to the rule's first.
+// appendViolations adds the full limits of check i. During a ban none may be full any more, and it
+// then adds the rule's first limit.
 func (ch *charge) appendViolations(violations []Violation, i int, result ratelimit.Result) []Violation {
 	rule := ch.checks[i].Rule
 	anyFull := slices.ContainsFunc(result.Limits, func(u ratelimit.Usage) bool { return u.Full })

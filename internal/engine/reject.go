@@ -11,7 +11,7 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/telemetry"
 )
 
-// A RejectHandler answers in place of r, which is a refusal or a replay by rule.
+// A RejectHandler replaces r, which is a refusal or a replay by the named rule.
 type RejectHandler func(ctx context.Context, method, rule string, request proto.Message, r Reply) (proto.Message, error)
 
 // ErrNilRefusal is returned by a RejectHandler in place of a typed nil error.

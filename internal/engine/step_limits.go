@@ -12,8 +12,8 @@ import (
 	"github.com/protoguard/protoguard/ratelimit"
 )
 
-// A charge is one all-or-nothing decision on the rate limits that apply to a
-// call. Its limits, checks and results correspond.
+// A charge is one all-or-nothing decision on the rate limits that apply to a call. Its limits, its
+// checks and the decision's results have the same indexes.
 type charge struct {
 	limits   []*rate.Limit
 	checks   []ratelimit.Check
@@ -21,7 +21,8 @@ type charge struct {
 	costs    []int64             // of the reservations, once the outcome is known
 	bill     *bill
 	watches  watch.List
-	// reservesQuotas says that the handler may not run, so that quotas are only reserved.
+	// reservesQuotas says that a later step may keep the handler from running. Quotas are then
+	// reserved, and not yet charged.
 	reservesQuotas bool
 	settled        bool
 
@@ -89,7 +90,7 @@ func (c *call) mayRefund(ch *charge) bool {
 	return ch == &c.admitted && m.upload != nil && len(m.upload.afterRead) > 0 || (ch == &c.admitted || ch == c.afterRead) && len(m.outcome) > 0
 }
 
-// confirmAdmission ends the time in which step 3 could refund step 1.
+// confirmAdmission makes the charges of step 1 final, once step 3 can no longer refund them.
 func (c *call) confirmAdmission() {
 	for _, ch := range [...]*charge{&c.admitted, c.afterRead} {
 		if ch.granted() {

@@ -41,7 +41,8 @@ func (m *Method) Stream(ctx context.Context, t Transport, conn Conn, handler fun
 	}))
 }
 
-// chargeOpening makes final what does not depend on the stream's outcome, since that may be long in coming.
+// chargeOpening makes final the charges that do not depend on the stream's outcome, since the
+// stream may run for a long time.
 func (c *call) chargeOpening() {
 	if ch := &c.admitted; !slices.ContainsFunc(ch.limits, func(l *rate.Limit) bool { return l.Outcome && !l.Metered }) {
 		c.settle(ch, true) // the quotas, which were reserved while a lock could refuse
@@ -54,9 +55,11 @@ func (c *call) chargeOpening() {
 func (s *Stream) open() ([]*rate.Limit, error) {
 	c, m := &s.call, s.call.method
 	if !m.awaitsFirstMessage() {
-		// Shadow rules may not hold the handler up, so they are deferred until it receives.
+		// A shadow rule must not delay the handler, so one that needs the first message waits until
+		// the handler receives it.
 		admission := slices.DeleteFunc(slices.Clone(m.admission), func(l *rate.Limit) bool {
-			// Nor may they compute a variable ahead of an each_message rule.
+			// A variable is computed once, so a shadow rule must not do that before an each_message rule
+			// has its message.
 			late := l.Shadow && (m.needsMessage(l.Reads) || l.Reads.Vars && readVars(m.eachMessage))
 			if late {
 				s.deferred = append(s.deferred, l)
@@ -85,8 +88,9 @@ func readVars(limits []*rate.Limit) bool {
 	return slices.ContainsFunc(limits, func(l *rate.Limit) bool { return l.Reads.Vars })
 }
 
-// needsMessage also counts variables, whose functions are given the request,
-// except where the client may be waiting for the server to speak first.
+// needsMessage reports whether rules with these reads need the first message. A variable's
+// function is given the request, so it counts too. The exception is a bidirectional stream, whose
+// client may be waiting for the server to speak first.
 func (m *Method) needsMessage(reads policy.Reads) bool {
 	return reads.Request || reads.Vars && (!m.Method.IsStreamingClient() || !m.Method.IsStreamingServer())
 }

@@ -110,8 +110,8 @@ func (s *Stream) admit(current proto.Message) error {
 	return s.refused.Err
 }
 
-// takeDeferred counts the first message for the deferred shadow rules. stop hands
-// their reservations to step 6 as call.reserved, which a stream has no other use for.
+// takeDeferred counts the first message for the deferred shadow rules. Their reservations are
+// settled at step 6: stop puts them in call.reserved, which a stream does not otherwise use.
 func (s *Stream) takeDeferred(first proto.Message) {
 	c, ch := &s.call, &charge{}
 	first = proto.Clone(first)
@@ -147,8 +147,9 @@ func (s *Stream) SendMsg(m any) error {
 	return s.noteFailure(s.conn.SendMsg(m))
 }
 
-// noteFailure marks a stream that its transport has broken. A client could otherwise take
-// its answers, send a message that cannot be read, and pay for an error's empty response.
+// noteFailure marks a stream that its transport has broken, so that it pays at least its cost.
+// Otherwise a client could take its answers, send a message that cannot be read, and pay only the
+// final cost of an empty response.
 func (s *Stream) noteFailure(err error) error {
 	if err != nil && !errors.Is(err, io.EOF) {
 		s.mu.Lock()

@@ -9,7 +9,7 @@ import (
 	"google.golang.org/protobuf/reflect/protoreflect"
 )
 
-// A Target is a method that the user's code has named, where a server would have routed to it.
+// A Target is a method that the user's code has named, as in Do, Peek or a plain HTTP route.
 type Target struct {
 	Descriptor protoreflect.MethodDescriptor
 	// Rules is nil if it has none.

@@ -11,8 +11,8 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/rate"
 )
 
-// A Transport is all that the engine knows of the way a call came. One that does not
-// answer with messages also has CanReplay(Reply) bool, to say which records it can send.
+// A Transport is all that the engine knows of the way a call came. If its answers are not protobuf
+// messages, it also has CanReplay(Reply) bool, which says whether it can send a stored reply.
 type Transport interface {
 	Caller
 
@@ -23,8 +23,8 @@ type Transport interface {
 	// Error is the reverse of Status and Details.
 	Error(status *spb.Status) error
 
-	// Rejected is told of a refusal or a replay before on_reject sees it. It sets
-	// a replay's Header and Trailer, as the handler once did.
+	// Rejected is called for a refusal or a replay, before on_reject sees it. For a replay it must
+	// send the reply's Header and Trailer, as the handler did the first time.
 	Rejected(ctx context.Context, r Reply)
 	// Report writes the engine's metadata for the final reply, if there is any: that
 	// of a refusal, the mark of a replay, or the quotas that admitted the call.
@@ -36,8 +36,8 @@ type Reply struct {
 	Response        any
 	Err             error
 	Header, Trailer map[string][]string
-	// Sent is the status that the caller gets for Err, where the transport shows less
-	// than expressions see. Replays get it too.
+	// Sent is the status that the caller gets for Err, if the transport hides some of Err from
+	// callers. It is what a replay gets too. Expressions see Err itself.
 	Sent *spb.Status
 	// NoEffect says that nothing happened, for an answer that has no error to say so.
 	NoEffect bool

@@ -10,8 +10,8 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/telemetry"
 )
 
-// An Upload is the transport of a call whose request has yet to be read, at a cost that
-// the caller chooses, and is more than the message that the rules see.
+// An Upload is the transport of a plain HTTP route. Its request has yet to be read, and the caller
+// chooses how large it is. The request also has more to it than the message that the rules see.
 type Upload interface {
 	Transport
 
@@ -24,8 +24,9 @@ type Upload interface {
 	Fingerprint(ofMessage string) (string, error)
 }
 
-// An UploadMethod is a Method whose step 1 has two parts: the limits that need no
-// request decide before it is read, and so also count the calls for which that fails.
+// An UploadMethod is a Method whose step 1 has two parts. The limits that need no request decide
+// before it is read, so they also count the calls whose request cannot be read. The other limits
+// decide afterwards.
 type UploadMethod struct{ method *Method }
 
 // uploadLimits are those that an UploadMethod does not take before the request is read.
@@ -35,10 +36,12 @@ type uploadLimits struct {
 	onFailure []*rate.Limit
 }
 
-// needsRequest also counts variables, whose functions are given the request.
+// needsRequest reports whether a limit reads the request, or a variable, whose function is given
+// the request.
 func needsRequest(l *rate.Limit) bool { return l.Reads.Request || l.Reads.Vars }
 
-// followsRead also holds for a prefetched quota, which could not be reserved during the read.
+// followsRead reports whether a limit decides after the request is read. A prefetched quota does,
+// since its units cannot be reserved during the read.
 func followsRead(l *rate.Limit) bool { return needsRequest(l) || l.Quota && l.Prefetch > 0 }
 
 // ForUploads sorts the limits of m for calls that come as an [Upload].
@@ -121,8 +124,8 @@ func (c *call) readRest() error {
 	return c.storeFailed(&c.method.Idempotency.Rule, err)
 }
 
-// countBadUpload has count_if and final_cost judge a request that could not be read as they
-// would a handler's error, so that a wrong signature can count like a wrong password.
+// countBadUpload lets count_if and final_cost judge a request that could not be read, as if the
+// handler had returned that error. A wrong signature can then count like a wrong password.
 func (c *call) countBadUpload(failure error) error {
 	var err error
 	if limits := c.method.upload.onFailure; len(limits) > 0 {

@@ -30,7 +30,8 @@ func (e *Expression) evalCEL(call Call) (ref.Val, error) {
 	}
 }
 
-// withoutValues replaces one of CEL's errors, which quote their operands.
+// withoutValues replaces one of CEL's errors, which may quote a caller's values, with a fixed
+// text.
 func withoutValues(err error) error {
 	if cancelled, ok := errors.AsType[interpreter.EvalCancelledError](err); ok && cancelled.Cause == interpreter.CostLimitExceeded {
 		return budget.ErrTooCostly

@@ -20,8 +20,9 @@ func (e *Expression) encodeCEL(call Call, limit int) ([]byte, error) {
 	return (&celEncoder{unknown: e.unknown}).append(make([]byte, 0, 64), v, limit, 0)
 }
 
-// celEncoder remembers the digests of the messages inside a value, since a list
-// can repeat a large message, and its digest adds little to the result.
+// celEncoder remembers the digest of each message inside a value. A list can repeat a large
+// message many times, and the limit on the result's size would not stop that, since a digest is
+// short.
 type celEncoder struct {
 	unknown canonical.Unknown
 	digests map[proto.Message][]byte

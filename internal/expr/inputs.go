@@ -119,7 +119,8 @@ type partError struct {
 	fromVars bool
 }
 
-// blame returns one of CEL's errors without its values, and with their origin if that is known.
+// blame returns one of CEL's errors without the values that it quotes. It adds whether those came
+// from vars, if that is known.
 func (e *Expression) blame(err error) error {
 	if at, ok := errors.AsType[*types.Err](err); ok {
 		if fromVars, known := e.partsFromVars[at.NodeID()]; known {

@@ -93,8 +93,8 @@ func (t *methodTypes) NewValue(message string, fields map[string]ref.Val) ref.Va
 	return t.restrict(t.registry.types.NewValue(message, fields))
 }
 
-// NativeToValue also sees to the values inside lists, maps and messages, since
-// a google.protobuf.Any among them can hold any type.
+// NativeToValue also hides types inside lists, maps and messages, since a google.protobuf.Any
+// among them can hold any type.
 func (t *methodTypes) NativeToValue(value any) ref.Val {
 	switch v := value.(type) {
 	case ref.Val:

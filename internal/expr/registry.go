@@ -20,7 +20,8 @@ type registry struct {
 	declaredIn map[string]int
 	// imports has, by path, a bit for the file and for all that it imports.
 	imports map[string]*big.Int
-	// shared keeps a name to the first file that declares it.
+	// shared says that several methods use the registry. It then refuses a file that declares a name
+	// again.
 	shared bool
 }
 

@@ -77,8 +77,8 @@ type mistakeID struct {
 	path, problem string
 }
 
-// report adds a mistake at a path within d. One that many methods inherit is
-// reported for the first of them.
+// report adds a mistake at a path within d. If many methods inherit the mistake, it is reported
+// only for the first.
 func (c *compiler) report(d *declaration, path string, m rules.Mistake) {
 	id := mistakeID{d, path, m.Problem}
 	if c.reported[id] {
@@ -170,8 +170,9 @@ func (c *compiler) compileMethod(method protoreflect.MethodDescriptor, effective
 	}
 }
 
-// pendingRule is a rule that an entry declares or changes. Those are compiled last,
-// by rank, so that where two rules disagree the mistake is at the nearer level.
+// pendingRule is a rule that an entry of a policy file declares or changes. Such rules are
+// compiled last, in order of rank. If two rules disagree, the mistake is then reported at the
+// nearer level.
 type pendingRule struct {
 	*ruleCompiler
 	plan *Plan
@@ -207,8 +208,8 @@ func (c *compiler) checkUnusedRules(service protoreflect.ServiceDescriptor) {
 	}
 }
 
-// checkUnused checks, as far as that is possible without a method, the rules that
-// none has inherited. One that an entry has displaced needs no store or handler.
+// checkUnused checks the rules that no method has inherited, as far as that is possible without a
+// method. A rule that an entry has displaced may name a store or a handler that is not registered.
 func (c *compiler) checkUnused(d *declaration) {
 	offline := c.config.Offline
 	for _, rule := range d.rules {

@@ -5,8 +5,8 @@ import (
 	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
 )
 
-// checkPrefetch reports what a rule cannot enforce exactly if units are used later than
-// they were charged, or lie unused at another replica.
+// checkPrefetch reports the options that prefetch would make inexact. Prefetched units are used
+// later than they were charged, or lie unused at another replica.
 func (c *ruleCompiler) checkPrefetch(option *protoguardv1.RateLimit, r *RateLimit) {
 	if option.GetPrefetch() > expr.MaxUnits {
 		c.mistake("prefetch", "must be at most 10^15")

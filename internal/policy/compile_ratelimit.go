@@ -73,7 +73,8 @@ func (c *ruleCompiler) rateLimit(option *protoguardv1.RateLimit) *RateLimit {
 	return r
 }
 
-// defaultOnStoreError keeps an outage from giving each replica a budget of its own to spend.
+// defaultOnStoreError refuses for a quota or a metered rule. Counting locally would give each
+// replica a whole budget to spend in an outage.
 func (r *RateLimit) defaultOnStoreError() protoguardv1.OnStoreError {
 	if r.Quota || r.Metered {
 		return protoguardv1.OnStoreError_ON_STORE_ERROR_REFUSE

@@ -34,7 +34,8 @@ const (
 type ruleCompiler struct {
 	*compiler
 	*declaredRule
-	// level is the one in a .proto file that the rule acts on, also for an entry's.
+	// level is where the rule is declared. For an entry's rule, it is the level of a .proto file
+	// that the entry acts as.
 	level    Level
 	defaults inheritance
 	// method and env are nil for a rule that applies to no method.

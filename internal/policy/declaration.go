@@ -114,7 +114,7 @@ func unknownField(m protoreflect.Message) string {
 	return fmt.Sprintf(upgrade, fmt.Sprintf("field %d of %s", number, m.Descriptor().Name()))
 }
 
-// checkKnown reports what a newer policy.proto has added within a rule.
+// checkKnown reports the fields and enum values within a rule that only a newer policy.proto has.
 func (c *ruleCompiler) checkKnown(path string, m protoreflect.Message) {
 	if len(m.GetUnknown()) > 0 {
 		c.mistake(path, "%s", unknownField(m))

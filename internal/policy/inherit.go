@@ -33,8 +33,8 @@ func (c *compiler) inherit(outer inheritance, d *declaration, level Level) inher
 	}
 	dropped := slices.Clone(d.policy.GetDisableRules())
 	for i, name := range dropped {
-		// A base may leave out a rule of its own file, which its heirs never had.
-		// An entry is checked once all its methods are known.
+		// A base service may disable a rule of its own file, which the services that extend it never
+		// had. An entry is checked later, once all its methods are known.
 		if level != LevelBase && d.entry == nil && !slices.Contains(names, name) {
 			c.policyMistake(d, fmt.Sprintf("disable_rules[%d]", i), "%s", noInheritedRule(name, names))
 		}

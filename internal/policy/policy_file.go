@@ -19,10 +19,12 @@ import (
 type entry struct {
 	*policyfile.Entry
 	file *rules.PolicyFile
-	// rank grows from level to level: with the file, and then with the selector.
+	// rank orders the entries from the farthest to the nearest: by file, and then by the length of
+	// the selector.
 	rank rank
-	// matched says that the selector fits a method, open that the .proto and the earlier
-	// files leave one of those enabled, and applied that the other entries do too.
+	// matched says that the selector fits some method. open says that neither the .proto file nor an
+	// earlier policy file has disabled all of those methods. applied says that the entry has taken
+	// effect on one.
 	matched, open, applied bool
 	// inherited holds the names of the rules that reach it, on any method.
 	inherited map[string]bool
@@ -95,7 +97,8 @@ func (c *compiler) entriesOf(method protoreflect.MethodDescriptor) (entries []*d
 func (c *compiler) inheritEntries(inherited inheritance, entries []*declaration) (_ inheritance, enabled bool) {
 	off := slices.IndexFunc(entries, func(d *declaration) bool { return d.policy.GetDisabled() })
 	for _, d := range entries {
-		// Within one file, disabled is a switch over the other entries. A later file expects to win.
+		// Within one file, disabled is meant to switch the other entries off. But rules in a later
+		// file that a disabled entry hides are a mistake.
 		d.entry.open = d.entry.open || off < 0 || d.entry.rank.file <= entries[off].entry.rank.file
 	}
 	for _, d := range entries {
@@ -146,8 +149,8 @@ func (c *compiler) checkEntries() {
 	}
 }
 
-// checkDisableRules asks only that one of the entry's methods has each rule, since
-// they inherit different ones.
+// checkDisableRules requires each rule on only one of the entry's methods, since they may inherit
+// different rules.
 func (c *compiler) checkDisableRules(d *declaration) {
 	for i, name := range d.policy.GetDisableRules() {
 		if !d.entry.inherited[name] {

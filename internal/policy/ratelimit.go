@@ -14,8 +14,8 @@ type RateLimit struct {
 	Algorithm    protoguardv1.Algorithm
 	OnStoreError protoguardv1.OnStoreError
 	Limits       []*Limit
-	// WaitSet tells "0s", which does not even wait for running calls'
-	// reservations, from a rule without `wait`.
+	// WaitSet says that the rule sets wait. With "0s" a call never waits. Without wait, it still
+	// waits for running calls to settle their reservations.
 	Wait    time.Duration
 	WaitSet bool
 	Ban     time.Duration

@@ -41,7 +41,8 @@ func (x *selectorIndex) build() {
 	}
 }
 
-// whyUnmatched is certain if further descriptors would not make the selector match.
+// whyUnmatched says why a selector matches no method. certain says that further descriptors would
+// not make it match.
 func (x *selectorIndex) whyUnmatched(selector string) (problem string, certain bool) {
 	if selector == "" {
 		return "is required", true

@@ -32,13 +32,13 @@ const (
 // ErrChanged marks a rule whose keys differ from those that the namespace remembers.
 var ErrChanged = errors.New("makes its keys in another way than before")
 
-// A Record is a namespace's, as one process sees it.
+// A Record is the entries that a namespace has stored, as one process sees them.
 type Record struct {
 	link      *redislink.Link
 	procedure *redislink.Procedure
 	key       string
 
-	// The rest is a server's.
+	// Only a server uses the rest.
 	entries  []*Entry
 	compared atomic.Bool // each entry's refusal is known
 	syncing  singleflight.Group
@@ -52,8 +52,8 @@ type Entry struct {
 	Method string
 	Rule   *policy.Rule
 	Scheme Scheme
-	// Volatile says that the rule's state ends with the process anyway. It is compared
-	// with what the rule had before, but leaves nothing to remember.
+	// Volatile says that the rule's state ends with the process. The entry is compared with any
+	// stored one, but is not stored itself.
 	Volatile bool
 
 	record  *Record
@@ -74,8 +74,9 @@ func (r *Record) Compare(ctx context.Context, e *Entry) error {
 	return errors.Join(append(refusals, err)...)
 }
 
-// Serve adds a server's entries, and keeps them until Close. If any differs it fails, and
-// has added none. If Redis has not answered by the end of ctx it succeeds, and [Entry.Check] finds out.
+// Serve stores a server's entries, and keeps them there until Close. If any differs from the
+// stored one, it fails and stores none. If Redis has not answered by the end of ctx it succeeds,
+// and [Entry.Check] makes the comparison later.
 func (r *Record) Serve(ctx context.Context, entries []*Entry) error {
 	refusals, err := r.compare(ctx, entries, false)
 	for i, refusal := range refusals {
@@ -134,7 +135,7 @@ func (r *Record) renew() {
 	}
 }
 
-// await is sync for many callers at once.
+// await runs sync, or waits for the one that is running.
 func (r *Record) await(ctx context.Context) error {
 	select {
 	case done := <-r.syncing.DoChan("", func() (any, error) { return nil, r.sync() }):
@@ -203,7 +204,8 @@ func (r *Record) refusalOf(e *Entry, stored string) error {
 	return fmt.Errorf("%s: rule %q %w in the namespace %q: %s", e.Method, e.Rule.Name, ErrChanged, r.link.Namespace(), strings.Join(differences, "; "))
 }
 
-// withRemedy completes a refusal, if there is one, for whoever deploys the server.
+// withRemedy adds to a refusal what whoever deploys the server can do about it. It returns nil for
+// nil.
 func (e *Entry) withRemedy(refusal error) error {
 	if refusal == nil {
 		return nil

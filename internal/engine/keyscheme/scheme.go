@@ -1,6 +1,6 @@
-// Package keyscheme has a namespace remember how each rule makes its keys. A deploy that
-// changes that hides the rule's state: retries run again, and a quota's usage and grants
-// vanish. So a server that differs is refused, until the rule has a new key_version.
+// Package keyscheme records in a namespace how each rule makes its keys. A deploy that changes
+// them no longer finds the rule's state: retries run again, and a quota's usage and grants vanish.
+// So a server that differs from the record is refused, until the rule has a new key_version.
 //
 // Each version has an entry of its own, which the first server writes and none changes.
 // Old and new servers therefore run side by side, and a rollback finds its entry.

@@ -69,8 +69,8 @@ func (s *Summary) add(item Item, n int64) {
 	}
 }
 
-// shrink takes the same amount off every count, so that at most Size stay above zero.
-// More than Size items give up that amount in full, which is what bounds Error.
+// shrink takes the same amount off every count, so that at most Size stay above zero. Each time,
+// more than Size items lose that whole amount. That is why Error is at most Total/(Size+1).
 func (s *Summary) shrink() {
 	if len(s.Counts) <= Size {
 		return

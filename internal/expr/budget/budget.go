@@ -23,9 +23,9 @@ const (
 	priceStep = 2048
 )
 
-// budget is what the functions in one evaluation may still do. CEL's own limit
-// cannot bound them: it charges a function after it has returned, and by the
-// length of a list, whatever the elements hold.
+// budget is how much work the functions in one evaluation may still do. CEL's own limit cannot
+// bound them: it charges a function only after it has returned, and charges a list by its length,
+// however large the elements are.
 type budget struct {
 	left int64
 	// function is the one that is running.

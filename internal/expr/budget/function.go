@@ -140,7 +140,7 @@ func meterCalls(node interpreter.InterpretableV2) (interpreter.InterpretableV2, 
 	return metered, nil
 }
 
-// meteredCall is no InterpretableCall, so that CEL's optimizer leaves it in place.
+// meteredCall does not implement InterpretableCall, so that CEL's optimizer leaves it in place.
 type meteredCall struct {
 	function
 	id    int64
@@ -163,7 +163,7 @@ func (c *meteredCall) Exec(frame *interpreter.ExecutionFrame) ref.Val {
 		}
 	}
 	result := c.apply(evaluationOf(frame), args)
-	if err, failed := result.(*types.Err); failed { // placed as CEL's own calls do, for blame
+	if err, failed := result.(*types.Err); failed { // with the node's ID, which tells whose value was at fault
 		return types.NewErrWithNodeID(c.id, "%w", err.Unwrap())
 	}
 	return result

@@ -33,8 +33,8 @@ func runIn(ev *Evaluation, args []ref.Val) ref.Val {
 	return types.NoSuchOverloadErr()
 }
 
-// equal is CEL's ==. It first looks for a difference, paying as it goes. If it
-// finds none, it has paid for all that CEL will read, and CEL decides.
+// equal is CEL's ==, within the budget. It first looks for a difference itself, paying as it goes.
+// If it finds none, it has paid for all that CEL will read, and lets CEL decide.
 func equal(b *budget, x, y ref.Val) ref.Val {
 	if differ(b, x, y) {
 		return types.False

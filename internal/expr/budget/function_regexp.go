@@ -22,8 +22,8 @@ const (
 	priceFoldedRange = 16384 * priceStep
 )
 
-// pattern is a regular expression, and how many of its instructions a character
-// of the text is charged for: most on a long text, and never less than least.
+// pattern is a regular expression with its price. Each character of a text is charged for between
+// least and most instructions, more as the text is longer.
 type pattern struct {
 	*regexp.Regexp
 	least, most int
@@ -39,9 +39,9 @@ func (p *pattern) match(b *budget, v ref.Val) ref.Val {
 	return types.Bool(p.MatchString(string(text)))
 }
 
-// matchesConstant is for a rule's own pattern, which is priced by its length.
-// A repetition such as x{1000} adds to that only if it can begin anywhere in
-// the text, and so be under way many times at once.
+// matchesConstant is for a pattern that the rule itself gives, and prices it by its length. A
+// repetition such as x{1000} costs more only if it can begin anywhere in the text, since many
+// attempts are then under way at once.
 func matchesConstant(source string) (function, error) {
 	tree, err := syntax.Parse(source, syntax.Perl)
 	if err != nil {

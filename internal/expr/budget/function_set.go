@@ -46,8 +46,8 @@ func hashElements(b *budget, lists ...traits.Lister) []element {
 // valueSet holds values by their hash.
 type valueSet map[uint64][]ref.Val
 
-// newValueSet keeps duplicates, since equality is not transitive among large
-// numbers. A search ends at the first of them.
+// newValueSet keeps duplicates, since CEL's equality is not transitive among large numbers. That
+// costs little, since a search ends at the first match.
 func newValueSet(elements []element) valueSet {
 	set := make(valueSet, len(elements))
 	for _, e := range elements {

@@ -24,8 +24,8 @@ const (
 
 var hashSeed = maphash.MakeSeed()
 
-// hasher gives the same hash to values that CEL finds equal, provided that
-// needs is no coarser than precision afterwards. It pays as it goes.
+// hasher gives the same hash to values that CEL finds equal, and pays as it goes. It sets needs to
+// the precision that the values require. If that is coarser than precision, hash them again.
 type hasher struct {
 	budget           *budget
 	bytePrice        int64

@@ -15,10 +15,10 @@ import (
 	"github.com/protoguard/protoguard/internal/expr/syntax"
 )
 
-// Some work is no function call, and is one step to CEL whatever its size. It
-// hashes a map's key, copies what goes into a message, and copies a Struct or an
-// Any each time that it is read. In a macro that is quadratic, so the compiler
-// wraps such values in these functions, which no expression can spell.
+// Some work is not a function call, and CEL counts it as one step whatever its size: hashing a
+// map's key, copying a value into a message, and copying a Struct or an Any each time that it is
+// read. Inside a macro such work is quadratic. So exposeHiddenWork wraps those values in the
+// functions below, which pay for it. No expression can spell their names.
 const (
 	hashedKey   = "@hashed_key"
 	copied      = "@copied"

@@ -41,9 +41,9 @@ func (c *ConnectCall) Convert(err error) error {
 	return err
 }
 
-// FromHandler makes a Connect error of the guard's own errors, which a handler may pass on
-// from Spend, Peek or Do. Any other gRPC status may be a back end's, whose code and text
-// are not meant for this caller, so Connect treats it as it would without the guard.
+// FromHandler turns the guard's own errors into Connect errors, since a handler may pass them on
+// from Spend, Peek or Do. It leaves any other gRPC status to Connect. That may be a back end's,
+// whose code and text are not meant for this caller.
 func (c *ConnectCall) FromHandler(err error) error {
 	if err == nil {
 		return nil
@@ -61,8 +61,9 @@ func (c *ConnectCall) FromHandler(err error) error {
 // A sentError is a handler's error that is not Connect's own.
 type sentError struct {
 	error
-	// sent is the status that Connect makes of it, which a replay must not outdo. seen is
-	// for expressions, so that a rule on a gRPC status counts the same calls at every door.
+	// sent is the status that Connect sends for it, and a replay must tell no more. seen is the
+	// status that expressions see, so that a rule on a gRPC status counts the same calls at every
+	// door.
 	sent, seen *spb.Status
 }
 

@@ -14,14 +14,16 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/answer"
 )
 
-// Services name their credentials as they like, so a header counts as one if its name
-// has any of these in it. One too many withholds a replay; one too few gives it away.
+// Services name their credentials as they like, so a header counts as one if its name contains one
+// of these words. A header that is wrongly counted only withholds a replay. One that is wrongly
+// left out gives the replay to a stranger.
 var (
 	credentialWords = []string{
 		"account", "assertion", "auth", "cert", "cookie", "credential", "identity", "jwt", "key",
 		"oidc", "password", "principal", "secret", "session", "tenant", "token", "user",
 	}
-	// These differ between the attempts, or the doors, of one caller.
+	// Headers with these words are no credentials: they differ between one caller's attempts, or
+	// doors.
 	otherWords = []string{"authority", "captcha", "idempotency", "user-agent"}
 )
 
@@ -32,7 +34,8 @@ func isCredential(name string) bool {
 
 // Credentials implements [engine.Callers]. They have one form, whichever door they came through.
 func (*Callers) Credentials(ctx context.Context, caller engine.Caller) (c answer.Credentials) {
-	// In ctx, metadata that middleware has left hides an HTTP request's headers.
+	// Metadata that middleware has put in ctx hides an HTTP request's headers, so read the caller
+	// both with and without ctx.
 	for _, from := range []context.Context{ctx, context.Background()} {
 		md, _ := metadata.FromIncomingContext(caller.WithHeaders(from)) //nolint:contextcheck // see above
 		for name, values := range md {

@@ -13,8 +13,8 @@ import (
 // not have sent as it is. No transport sends this name.
 const foreignError = ":foreign-error"
 
-// A statusError is a gRPC status that Do or Peek has made. A Connect handler that passes
-// it on gives it to its caller, unless it is foreign: the replay of a back end's error.
+// A statusError is a gRPC status that Do or Peek has made. If a Connect handler returns it, the
+// caller gets its code and text. The exception is a foreign one, which replays a back end's error.
 type statusError struct {
 	status  *status.Status
 	foreign bool

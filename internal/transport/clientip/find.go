@@ -26,9 +26,9 @@ func (p Proxies) Find(peer netip.Addr, header string, md relay.Metadata) (client
 func (p Proxies) behindGateway(header string, lines []string, md relay.Metadata) netip.Addr {
 	_, peer, _ := LastHop(ForwardedFor, strings.Join(md(ForwardedFor), ","))
 	relayed := md(relay.Prefix + header)
-	// With lines under the header's own name, either a header matcher has passed on what
-	// may be a forgery, or a proxy has told the truth of a caller who poses as a gateway.
-	// Unless both readings give one address, the call has none.
+	// The header has also come under its own name. Either the gateway's header matcher has passed on
+	// what may be a forgery, or a caller poses as a gateway and a real proxy has added the header.
+	// The two cannot be told apart, so the call has an address only if both readings agree.
 	if len(lines) > 0 && !(p.Trusts(peer) && slices.Equal(relayed, []string{strings.Join(lines, ", ")})) {
 		return netip.Addr{}
 	}

@@ -47,8 +47,8 @@ func RefusalInfo(st *status.Status) *errdetails.ErrorInfo {
 	return nil
 }
 
-// statusCodes leaves 502 out: as UNAVAILABLE it would free an idempotency key,
-// though the server behind may have done the work.
+// statusCodes leaves 502 out, so that it is UNKNOWN and is stored. The server behind a gateway may
+// have done the work, and UNAVAILABLE would invite a retry.
 var statusCodes = map[int]codes.Code{
 	http.StatusBadRequest:                   codes.InvalidArgument,
 	http.StatusUnauthorized:                 codes.Unauthenticated,

@@ -17,9 +17,9 @@ const (
 	Prefix = "grpcgateway-"
 )
 
-// CallerHeaders are read from under [Prefix]. Any caller may write them, so it gains
-// nothing by using the prefix itself. That is not so for a header that a proxy sets
-// or strips, which is why the others must come under their own names.
+// CallerHeaders are the headers that a gateway passes on under [Prefix]. Any caller may write
+// these anyway, so it gains nothing by sending the prefixed name itself. It would gain for a
+// header that a proxy sets or strips, so all other headers must come under their own names.
 var CallerHeaders = []string{"x-api-key", "x-request-id", "cookie", "user-agent", "origin", "referer", "accept-language"}
 
 // Metadata returns a call's values for a name in lower case.
