@@ -130,6 +130,7 @@ linters:
             - github.com/protoguard/protoguard/internal/policy
             - github.com/protoguard/protoguard/proto/
             - github.com/protoguard/protoguard/rules
+            - golang.org/x/text/
             - google.golang.org/genproto/
             - google.golang.org/protobuf/
         engine:

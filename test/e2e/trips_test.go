@@ -94,7 +94,7 @@ func (w *watched) held(name string) (n int) {
 
 func (w *watched) resultStored() bool {
 	return slices.ContainsFunc(w.keys("i1"), func(key string) bool {
-		return strings.HasPrefix(w.redis.Get(context.Background(), key).Val(), "1c")
+		return strings.HasPrefix(w.redis.Get(context.Background(), key).Val(), "2c")
 	})
 }
 
