@@ -2,13 +2,10 @@
 BUF  ?= go tool -modfile=tools/buf.mod buf
 # A path, because -modfile does not reach into another module.
 LINT ?= "$(shell go tool -n -modfile=tools/lint.mod golangci-lint)"
-APIDIFF ?= "$(shell go tool -n -modfile=tools/apidiff.mod apidiff)"
 
-# The release that this code must stay compatible with. The checks read its library
-# from ARCHIVE, so that they need neither git history nor a network.
-RELEASE := 7246d5961bf8f9ac019b8b4fe531a0c5f9b9a48c
-ARCHIVE := test/compat/testdata/release.tar.gz
-LIBRARY := . ':!*_test.go' ':!*/testdata/*' ':!*.md' ':!.*' ':!Makefile' ':!buf.*' ':!cmd' ':!docs' ':!examples' ':!test' ':!tools'
+# The last release, and its options as a buf image, so that checks need no git history.
+RELEASE := f8ab8ae
+IMAGE   := test/compat/testdata/proto.binpb
 
 MODULES := . $(patsubst %/go.mod,%,$(wildcard test/bench/go.mod))
 SERVER  ?= redis-server
@@ -19,7 +16,7 @@ ROWS    ?= .
 each = set -e; for module in $(MODULES); do (cd $$module && $(1)); done
 
 .PHONY: test test-server generate format lint lint-proto lint-go check-generated check-modules \
-	check-compat check-archive check-api check-proto archive-release bench soak
+	check-compat check-proto capture-release bench soak
 
 test:
 	go test -race ./...
@@ -56,31 +53,17 @@ check-generated:
 check-modules:
 	$(call each,go mod tidy -diff)
 
-check-compat: check-archive check-api check-proto
-
-# Unpacks the release into $$release, inside the temporary folder $$tmp.
-unpack = set -e; tmp="$$(mktemp -d)"; trap 'rm -rf "$$tmp"' EXIT; release="$$tmp/release"; \
-	mkdir "$$release"; tar -xzf $(ARCHIVE) -C "$$release"
-
-check-archive:
-	@test "$$(gzip -dc $(ARCHIVE) | git get-tar-commit-id)" = $(RELEASE) || \
-		{ echo "$(ARCHIVE) is not of $(RELEASE): run make archive-release." >&2; exit 1; }
-	@$(unpack); if git cat-file -e $(RELEASE) 2>/dev/null; then \
-		mkdir "$$tmp/commit"; git archive $(RELEASE) -- $(LIBRARY) | tar -xf - -C "$$tmp/commit"; diff -r "$$tmp/commit" "$$release"; \
-	else echo "This clone lacks $(RELEASE), so the archive's files were not compared with it."; fi
-
-# apidiff exits with 0 whatever it finds, and lists on stderr the internal packages that it skips.
-check-api:
-	@$(unpack); module="$$(go list -m)"; \
-	(cd "$$release" && $(APIDIFF) -m -w "$$tmp/api" "$$module"); \
-	$(APIDIFF) -m -incompatible "$$tmp/api" "$$module" >"$$tmp/breaks" 2>"$$tmp/log" || { cat "$$tmp/log" >&2; exit 1; }; \
-	if test -s "$$tmp/breaks"; then echo "These changes break code written for the release:" >&2; cat "$$tmp/breaks" >&2; exit 1; fi
+check-compat: check-proto
+	go test ./test/compat
 
 check-proto:
-	@$(unpack); $(BUF) breaking proto --against "$$release/proto"
+	$(BUF) breaking proto --against $(IMAGE)
 
-archive-release:
-	git archive -9 -o $(ARCHIVE) $(RELEASE) -- $(LIBRARY)
+# Builds RELEASE from git history, and writes its fixture and its image.
+capture-release:
+	PROTOGUARD_CAPTURE=$(RELEASE) go test -count=1 -run '^TestCapture$$' ./test/compat
+	@set -e; tmp="$$(mktemp -d)"; trap 'rm -rf "$$tmp"' EXIT; git archive $(RELEASE) proto | tar -xf - -C "$$tmp"; \
+	$(BUF) build "$$tmp/proto" --exclude-source-info -o $(IMAGE)
 
 bench:
 	cd test/bench && go test -run "^$$" -bench "$(ROWS)" -benchtime 1x -timeout 1h -v $(ARGS)

@@ -1,73 +1,76 @@
 package compat_test
 
 import (
-	"fmt"
-	"strings"
 	"testing"
 	"time"
 
 	"github.com/protoguard/protoguard/admin"
 	"github.com/protoguard/protoguard/internal/testing/expect"
 	"github.com/protoguard/protoguard/internal/testing/rig"
-	"github.com/protoguard/protoguard/lock"
 )
 
-func TestVersionsShareLocks(t *testing.T) {
-	methods := rig.Methods{
+var (
+	lockMethods = rig.Methods{
 		"Try":      `lock: {name: "account" key: "request.id" lease: "1h" wait: "0s"}`,
-		"Wait":     `lock: {name: "account" key: "request.id" lease: "1h" wait: "1m"}`,
+		"Wait":     `lock: {name: "account" key: "request.id" lease: "1h" wait: "1h"}`,
 		"Transfer": `lock: {name: "account" for_each: "request.list" lease: "1h" wait: "1m"}`,
 		"Export":   `lock: {name: "exports" permits: 2 lease: "1h" wait: "0s"}`,
 	}
-	onRedis(t, methods, func(t *testing.T, a, b *server) {
-		x := &rig.Request{Id: "x"}
-		finish := a.hold("Transfer", &rig.Request{List: []string{"x", "y"}})
-		b.Call("Try", x).Is(rig.Busy)
-		b.Call("Try", &rig.Request{Id: "y"}).Is(rig.Busy)
-		b.Call("Try", &rig.Request{Id: "z"}).Is(rig.OK)
+	accountX = admin.Target{Rule: "account", Method: "Wait", Key: []string{"x"}}
+)
 
-		// b queues and then a does, so that each hands the lock to the other.
-		second := b.Go("Wait", x, "hold", "yes")
-		state := b.awaitQueue("x", 1)
-		earlier := expectHolder(t, state, a)
-		expectLeft(t, "the lease", state.Holders[0].ExpiresIn, time.Hour)
-		third := a.Go("Wait", x)
-		expect.Equal(t, "the holder's token", expectHolder(t, a.awaitQueue("x", 2), a), earlier)
-		finish().Is(rig.OK)
-		b.process.Line()
-		if token := expectHolder(t, a.awaitQueue("x", 1), b); token <= earlier {
-			t.Errorf("the fencing token %d follows %d", token, earlier)
-		}
-		b.send(command{Verb: "release"})
-		second().Is(rig.OK)
-		third().Is(rig.OK)
+// More wait than a process lets poll, so that a release which parks waiters does so.
+const waiters = 6
 
-		none := &rig.Request{}
-		finishA, finishB := a.hold("Export", none), b.hold("Export", none)
-		b.Call("Export", none).Is(rig.Busy)
-		finishA().Is(rig.OK)
-		b.awaitOutcome(rig.OK, "Export", none)
-		finishB().Is(rig.OK)
-
-		expectWoken(a, b, "Wait", rig.OK, 500*time.Millisecond)
-	})
-}
-
-// awaitQueue returns an account's lock once it has this many waiters.
-func (s *server) awaitQueue(key string, waiters int) (state lock.State) {
-	s.t.Helper()
-	expect.Await(s.t, fmt.Sprint(waiters, " waiters"), func() bool {
-		state = operate[admin.Lock](s, command{Verb: "lock", Target: admin.Target{Rule: "account", Method: "Wait", Key: []string{key}}}).State
-		return len(state.Queue) == waiters
-	})
-	return state
-}
-
-// expectHolder checks that s alone holds the lock, and returns its token.
-func expectHolder(t *testing.T, state lock.State, s *server) int64 {
-	t.Helper()
-	if len(state.Holders) != 1 || !strings.Contains(state.Holders[0].Owner, fmt.Sprintf("/%d/", s.process.Pid())) {
-		t.Fatalf("the lock is %+v, want the %s version to hold it", state, s.version)
+func writeLocks(c *capture) {
+	d := c.start("locks", lockMethods, 0)
+	d.hold("Transfer", &rig.Request{List: []string{"x", "y"}})
+	d.hold("Export", &rig.Request{})
+	for range waiters {
+		d.enqueue("Wait", &rig.Request{Id: "x"})
 	}
-	return state.Holders[0].Token
+	expect.Await(c.t, "the waiters", func() bool {
+		d.admin(&c.Lock, "Lock", accountX)
+		return len(c.Lock.Queue) == waiters
+	})
+}
+
+func TestLocks(t *testing.T) {
+	eachRelease(t, first, func(t *testing.T, u *upgrade) {
+		r := u.start("locks", lockMethods)
+		read := func() admin.Lock {
+			l, err := r.Guard.Admin().Lock(t.Context(), accountX)
+			expect.NoError(t, err)
+			return l
+		}
+		l := read()
+		if len(l.Holders) != 1 || len(l.Queue) != waiters {
+			t.Fatalf("got %+v, want %+v", l, u.Lock)
+		}
+		holder := u.Lock.Holders[0]
+		expect.Equal(t, "the holder", l.Holders[0].Owner, holder.Owner)
+		expect.Equal(t, "its token", l.Holders[0].Token, holder.Token)
+		expectAbout(t, "its lease", l.Holders[0].ExpiresIn, time.Hour)
+		for i, waiter := range u.Lock.Queue {
+			expect.Equal(t, "a waiter", l.Queue[i].Owner, waiter.Owner)
+		}
+
+		r.Call("Try", &rig.Request{Id: "x"}).Is(rig.Busy)
+		r.Call("Try", &rig.Request{Id: "y"}).Is(rig.Busy)
+		r.Call("Try", &rig.Request{Id: "z"}).Is(rig.OK)
+		r.Go("Export", &rig.Request{}, "hold", "yes")
+		expect.Await(t, "both permits to be taken", func() bool {
+			exports, err := r.Guard.Admin().Lock(t.Context(), admin.Target{Rule: "exports"})
+			return err == nil && len(exports.Holders) == 2
+		})
+		r.Call("Export", &rig.Request{}).Is(rig.Busy)
+
+		// The release's process is gone, so its claims lapse.
+		u.later.Store(int64(time.Hour))
+		r.Go("Wait", &rig.Request{Id: "x"}, "hold", "yes")
+		expect.Await(t, "the next holder", func() bool { l = read(); return len(l.Holders) == 1 })
+		if next := l.Holders[0]; next.Token <= holder.Token || len(l.Queue) > 0 {
+			t.Errorf("after the token %d, the lock is %+v", holder.Token, l)
+		}
+	})
 }

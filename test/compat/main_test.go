@@ -1,70 +1,78 @@
-// Package compat_test runs the last release and this tree as two processes on one
-// store, as they run during a deploy. Each test runs twice, so that each version
-// has to honour what the other wrote.
+// Package compat_test checks that this tree reads all that each release has stored.
+//
+// testdata has a fixture for each release: the contents of a Redis and a PostgreSQL after
+// that release had served the write functions of these files. TestCapture makes one.
+// Each test loads a fixture into real servers, and reads it through the public API.
 package compat_test
 
 import (
-	"fmt"
-	"log"
-	"os"
-	"os/exec"
-	"path/filepath"
-	"sync"
+	"slices"
+	"sync/atomic"
 	"testing"
+	"time"
 
-	"github.com/protoguard/protoguard/internal/testing/expect"
-	"github.com/protoguard/protoguard/internal/testing/proctest"
+	"github.com/redis/go-redis/v9"
+
+	"github.com/protoguard/protoguard/interceptor"
 	"github.com/protoguard/protoguard/internal/testing/redistest"
+	"github.com/protoguard/protoguard/internal/testing/rig"
+	"github.com/protoguard/protoguard/test/compat/redisclock"
 )
+
+func TestMain(m *testing.M) { redistest.Main(m) }
+
+// A release is named by its commit.
+type release string
 
 const (
-	release = "release"
-	current = "current"
-
-	archive = "testdata/release.tar.gz" // written by make archive-release
-	source  = "testdata/driver"
+	first  release = "7246d59"
+	second release = "f8ab8ae" // adds periods, grants, trials, top and partitions
 )
 
-// scratch holds the unpacked release and the two drivers.
-var scratch string
+// releases is in order of age.
+var releases = []release{first, second}
 
-func TestMain(m *testing.M) {
-	var err error
-	if scratch, err = os.MkdirTemp("", "compat"); err != nil {
-		log.Fatal(err)
-	}
-	defer os.RemoveAll(scratch)
-	redistest.Main(m)
+// has reports whether r has what came with the release since. Every release has what came with "".
+func (r release) has(since release) bool {
+	return slices.Index(releases, r) >= slices.Index(releases, since)
 }
 
-// driver returns the path of the driver that was built against a version.
-func driver(t *testing.T, version string) string {
-	t.Helper()
-	for _, program := range []string{"go", "tar"} {
-		_, err := exec.LookPath(program)
-		proctest.Require(t, err)
-	}
-	expect.NoError(t, build())
-	return filepath.Join(scratch, version)
+// An upgrade is a Redis that holds what a release left there. Its clock stands at the time of the capture.
+type upgrade struct {
+	fixture
+	t       *testing.T
+	release release
+	redis   redis.UniversalClient
+	later   atomic.Int64 // moves the clock on
 }
 
-// build builds both drivers. The release is built with its own go.mod, and so with
-// the dependencies that it was released with.
-var build = sync.OnceValue(func() error {
-	tree := filepath.Join(scratch, "tree")
-	if err := os.CopyFS(filepath.Join(tree, source), os.DirFS(source)); err != nil {
-		return err
-	}
-	for _, args := range [][]string{
-		{"tar", "-xzf", archive, "-C", tree},
-		{"go", "build", "-C", tree, "-o", filepath.Join(scratch, release), "./" + source},
-		{"go", "build", "-o", filepath.Join(scratch, current), "./" + source},
-	} {
-		cmd := exec.Command(args[0], args[1:]...)
-		cmd.Env = append(os.Environ(), "GOWORK=off")
-		if output, err := cmd.CombinedOutput(); err != nil {
-			return fmt.Errorf("%s: %w\n%s", cmd, err, output)
+// eachRelease runs f for the release since, and for all later ones.
+func eachRelease(t *testing.T, since release, f func(*testing.T, *upgrade)) {
+	t.Parallel()
+	for _, r := range releases {
+		if !r.has(since) {
+			continue
 		}
+		t.Run(string(r), func(t *testing.T) {
+			u := &upgrade{fixture: readFixture(t, r), t: t, release: r, redis: redistest.Start(t).Client(t)}
+			u.load(t, u.redis)
+			u.redis.AddHook(redisclock.Hook(func() time.Time { return u.Time.Add(time.Duration(u.later.Load())) }))
+			f(t, u)
+		})
 	}
-	return nil
-})
+}
+
+// start starts a server of this tree, whose handler answers "run <number>".
+func (u *upgrade) start(namespace string, methods rig.Methods, opts ...interceptor.Option) rig.Replica {
+	u.t.Helper()
+	opts = append(opts, interceptor.WithRedis(u.redis), interceptor.WithNamespace(namespace))
+	return rig.Start(u.t, methods, rig.NewBackend(u.t).Handle, opts...)
+}
+
+// expectAbout allows for the time that a capture takes.
+func expectAbout(t *testing.T, what string, got, want time.Duration) {
+	t.Helper()
+	if (got-want).Abs() > time.Minute || (got == 0) != (want == 0) {
+		t.Errorf("%s: got %v, want about %v", what, got, want)
+	}
+}

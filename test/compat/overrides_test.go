@@ -5,67 +5,91 @@ import (
 	"time"
 
 	"github.com/protoguard/protoguard/admin"
-	"github.com/protoguard/protoguard/interceptor"
 	"github.com/protoguard/protoguard/internal/testing/expect"
-	"github.com/protoguard/protoguard/internal/testing/redistest"
 	"github.com/protoguard/protoguard/internal/testing/rig"
 )
 
-func TestVersionsShareOverrides(t *testing.T) {
-	methods := rig.Methods{"Send": limit(`key: "request.phone" limit: {count: 0 per: "1h"}`)}
-	two := []admin.Count{{Count: 2, Per: time.Hour}}
-	onRedis(t, methods, func(t *testing.T, a, b *server) {
-		for _, cmd := range []command{
-			{Target: admin.Target{Rule: "quota", Key: []string{"counted"}}, Change: admin.Change{Counts: two, For: time.Hour, Note: `a "sale"`}},
-			{Target: admin.Target{Rule: "quota", Method: "Send", Key: []string{"shadowed"}}, Change: admin.Change{Shadow: true}},
-			{Target: admin.Target{Rule: "quota", Method: "Send"}, Change: admin.Change{Off: true}},
-			{Target: admin.Target{Rule: "quota"}, Change: admin.Change{Counts: two}},
-		} {
-			t.Logf("%+v", cmd)
-			req := &rig.Request{}
-			if cmd.Target.Key != nil {
-				req.Phone = cmd.Target.Key[0]
-			}
-			cmd.Verb = "set override"
-			set := operate[admin.Override](a, cmd)
-			b.awaitOutcome(rig.OK, "Send", req)
-			b.Call("Send", req).Is(rig.OK)
-			expect.Equal(t, "a third call passes", b.Call("Send", req).Outcome == rig.OK, cmd.Change.Counts == nil)
+const tooCostly = "COST_EXCEEDS_LIMIT"
 
-			listed := operate[[]admin.Override](b, command{Verb: "overrides"})
-			if len(listed) != 1 {
-				t.Fatalf("listed %+v, want %+v", listed, set)
-			}
-			expectLeft(t, "its time", listed[0].For, cmd.Change.For)
-			listed[0].For = set.For
-			expect.Equal(t, "the listed override", listed[0], set)
+func overriddenMethods(r release) rig.Methods {
+	closed := limit(`key: "request.phone" limit: {count: 0 per: "1h"}`)
+	methods := rig.Methods{"Send": closed, "Open": closed}
+	if r.has(second) {
+		methods["Month"] = `rate_limit: {name: "month" limit: {count: 0 calendar: CALENDAR_MONTH}}`
+		methods["Busy"] = `rate_limit: {name: "busy" key: "request.phone" track_top: true limit: {count: 3 per: "1h"}}`
+	}
+	return methods
+}
 
-			b.do(command{Verb: "clear override", Target: cmd.Target})
-			for _, s := range []*server{a, b} {
-				s.awaitOutcome("COST_EXCEEDS_LIMIT", "Send", req)
-			}
+func phone(number string) *rig.Request { return &rig.Request{Phone: number} }
+
+func count(n int64) []admin.Count { return []admin.Count{{Count: n}} }
+
+func writeOverrides(c *capture) {
+	d := c.start("overrides", overriddenMethods(c.release), 0)
+	d.admin(nil, "SetOverride", admin.Target{Rule: "quota", Key: []string{"counted"}}, admin.Change{Counts: count(2), For: time.Hour, Note: `a "sale"`})
+	d.admin(nil, "SetOverride", admin.Target{Rule: "quota", Method: "Send", Key: []string{"shadowed"}}, admin.Change{Shadow: true})
+	d.admin(nil, "SetOverride", quota("Open"), admin.Change{Off: true})
+	if c.release.has(second) {
+		d.admin(nil, "SetOverride", admin.Target{Rule: "month"}, admin.Change{Counts: count(1)})
+		d.admin(nil, "SetOverride", admin.Target{Rule: "busy"}, admin.Change{Counts: count(2), Trial: true})
+		d.pass(1, "Busy", phone("quiet"))
+		d.pass(3, "Busy", phone("loud"))
+		d.Call("Busy", phone("loud")).Is(rig.Limited)
+		d.admin(&c.Top, "Top", "busy", admin.TopOptions{})
+	}
+	d.admin(&c.Overrides, "Overrides")
+}
+
+func TestOverrides(t *testing.T) {
+	eachRelease(t, first, func(t *testing.T, u *upgrade) {
+		r := u.start("overrides", overriddenMethods(u.release))
+		listed, err := r.Guard.Admin().Overrides(t.Context())
+		expect.NoError(t, err)
+		if len(listed) != len(u.Overrides) || len(listed) < 3 {
+			t.Fatalf("listed %+v, want %+v", listed, u.Overrides)
+		}
+		for i, want := range u.Overrides {
+			expectAbout(t, "its time", listed[i].For, want.For)
+			listed[i].For = want.For
+			expect.Equal(t, "an override", listed[i], want)
+		}
+
+		r.Call("Send", phone("other")).Is(tooCostly)
+		r.Call("Send", phone("shadowed")).Is(rig.OK)
+		r.Call("Open", phone("other")).Is(rig.OK)
+		for _, outcome := range []string{rig.OK, rig.OK, rig.Limited} {
+			r.Call("Send", phone("counted")).Is(outcome)
+		}
+		if u.release.has(second) {
+			r.Call("Month", call).Is(rig.OK)
+			r.Call("Month", call).Is(rig.Limited)
 		}
 	})
 }
 
-func TestTheReleaseDoesNotEnforceATrial(t *testing.T) {
-	methods := rig.Methods{"Send": limit(`key: "request.phone" limit: {count: 1000 per: "1h"}`)}
-	redis, namespace := redistest.Shared(t, "redis"), redistest.Namespace(t)
-	released := start(t, release, config{Descriptors: methods.Compile(t), Namespace: namespace}, redis.Addrs...)
-	ops := rig.Start(t, methods, rig.NewBackend(t).Handle, interceptor.WithRedis(redis.Client(t)), interceptor.WithNamespace(namespace),
-		interceptor.WithStoreTimeout(expect.Timeout)).Guard.Admin()
-	none := []admin.Count{{Count: 0}}
-	trial, _, err := ops.SetOverride(t.Context(), admin.Target{Rule: "quota"}, admin.Change{Counts: none, Trial: true})
-	expect.NoError(t, err)
+func TestTrialsAndBusiestKeys(t *testing.T) {
+	eachRelease(t, second, func(t *testing.T, u *upgrade) {
+		r := u.start("overrides", overriddenMethods(u.release))
+		ops := r.Guard.Admin()
+		top, err := ops.Top(t.Context(), "busy", admin.TopOptions{})
+		expect.NoError(t, err)
+		expect.Equal(t, "units charged", top.Charged.Total, 4)
+		expect.Equal(t, "charged", top.Charged, u.Top.Charged)
+		expect.Equal(t, "refused", top.Refused, u.Top.Refused)
+		expect.Equal(t, "refused by the trial", top.Trials[0].Refused, u.Top.Trials[0].Refused)
 
-	// Once it enforces a later override, it has read whatever the trial wrote.
-	_, _, err = ops.SetOverride(t.Context(), admin.Target{Rule: "quota", Key: []string{"blocked"}}, admin.Change{Counts: none})
-	expect.NoError(t, err)
-	released.awaitOutcome("COST_EXCEEDS_LIMIT", "Send", &rig.Request{Phone: "blocked"})
-	released.Call("Send", &rig.Request{Phone: "1"}).Is(rig.OK)
-	expect.Equal(t, "the overrides that it lists", len(operate[[]admin.Override](released, command{Verb: "overrides"})), 1)
+		// The trial goes on with its tally and its counters, and changes no answer.
+		r.Call("Busy", phone("quiet")).Is(rig.OK)
+		r.Call("Busy", phone("quiet")).Is(rig.OK)
+		trial, err := ops.Trial(t.Context(), admin.Target{Rule: "busy"})
+		expect.NoError(t, err)
+		expect.Equal(t, "allowed and refused", []int64{trial.Tally.Allowed, trial.Tally.Refused}, []int64{3 + 1, 2 + 1})
 
-	_, _, err = ops.PromoteTrial(t.Context(), trial.ID, 0)
-	expect.NoError(t, err)
-	released.awaitOutcome("COST_EXCEEDS_LIMIT", "Send", &rig.Request{Phone: "1"})
+		_, _, err = ops.PromoteTrial(t.Context(), trial.ID, 0)
+		expect.NoError(t, err)
+		for _, outcome := range []string{rig.OK, rig.OK, rig.Limited} {
+			r.Call("Busy", phone("new")).Is(outcome)
+		}
+	})
 }

@@ -4,122 +4,140 @@ import (
 	"testing"
 	"time"
 
+	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/protoguard/protoguard/admin"
 	"github.com/protoguard/protoguard/idempotency"
+	"github.com/protoguard/protoguard/interceptor"
 	"github.com/protoguard/protoguard/internal/testing/expect"
 	"github.com/protoguard/protoguard/internal/testing/pgtest"
-	"github.com/protoguard/protoguard/internal/testing/redistest"
 	"github.com/protoguard/protoguard/internal/testing/rig"
 )
 
-func idempotent(fields string) rig.Methods {
-	const rule = `idempotency: {key: "request.id" lease: "1h" timeout: "1h" `
+const (
+	unknown = "IDEMPOTENCY_OUTCOME_UNKNOWN"
+	reused  = "IDEMPOTENCY_KEY_REUSED"
+	header  = "idempotency-key"
+	inSQL   = `store: "sql"`
+)
+
+func idempotent(store string) rig.Methods {
+	rest := ` lease: "1h" timeout: "1h" wait: "0s" ` + store + `}`
 	return rig.Methods{
-		"Try":   rule + fields + ` wait: "0s"}`,
-		"Wait":  rule + fields + ` wait: "1m"}`,
-		"Rerun": rule + fields + ` rerun_abandoned: true}`,
+		"Pay":   `idempotency: {key: "request.id"` + rest,
+		"Rerun": `idempotency: {key: "request.id" rerun_abandoned: true` + rest,
 		// Its key is the default, a header.
-		"Narrow": `idempotency: {scope: "client_ip" fingerprint: ["request.phone", "request.list"] ` + fields + `}`,
+		"Narrow": `idempotency: {scope: "client_ip" fingerprint: ["request.phone", "request.list"]` + rest,
 	}
 }
 
-func record(verb, method string, req *rig.Request) command {
-	return command{Verb: verb, Record: admin.RecordKey{Method: method, Key: []string{req.GetId()}}}
+func payment(id string) *rig.Request {
+	return &rig.Request{Id: id, Phone: "+1 ☎", List: []string{"x", ""}}
 }
 
-func TestVersionsShareRecords(t *testing.T) {
-	onRedis(t, idempotent(""), func(t *testing.T, a, b *server) {
-		checkStoredAnswer(t, a, b)
-		checkRunningCall(t, a, b)
-		checkReplay(t, a, b, &rig.Request{Id: "failed"}, codes.NotFound, "end", "error")
+func writeRecords(c *capture) {
+	d := c.start("records", idempotent(""), 0)
+	for _, d := range []*driver{d, c.start("records", idempotent(inSQL), 0)} {
+		d.Call("Pay", payment("done")).Is(rig.OK)
+		d.Call("Pay", payment("hers"), "user", "ann").Is(rig.OK)
+		d.Call("Pay", payment("large"), "end", "large").Is(rig.OK)
+		d.Call("Narrow", payment(""), header, "done").Is(rig.OK)
+	}
+	d.Call("Pay", payment("failed"), "end", "error").Is("NotFound")
+	d.Call("Pay", payment("abandoned"), "end", "panic").Is("Internal")
+	d.Call("Rerun", payment("abandoned"), "end", "panic").Is("Internal")
+	d.Call("Narrow", payment(""), header, "abandoned", "end", "panic").Is("Internal")
+	d.hold("Pay", payment("running"))
+}
 
-		req := &rig.Request{Id: "leased"}
-		finish := a.hold("Try", req)
-		running := operate[admin.Record](b, record("record", "Try", req))
-		expect.Equal(t, "the state", running.State, idempotency.Running)
-		expectLeft(t, "the lease", running.LeaseLeft, time.Hour)
-		finish().Is(rig.OK)
+// reusedUnderNarrow is the answer to a key that is reused where a rule has a fingerprint.
+// The first release did not record which fingerprint, so the rule may have changed.
+func (u *upgrade) reusedUnderNarrow() string {
+	if u.release.has(second) {
+		return reused
+	}
+	return unknown
+}
 
-		req = &rig.Request{Id: "abandoned"}
-		a.Call("Wait", req, "end", "panic").Is("Internal")
-		b.Call("Wait", req).Is("IDEMPOTENCY_OUTCOME_UNKNOWN")
-		b.do(record("resolve record", "Wait", req))
-		expect.Equal(t, "the resolved answer", a.Call("Wait", req).Is(rig.Replayed).Code, codes.AlreadyExists)
+// checkAnswers reads what both stores hold.
+func checkAnswers(t *testing.T, u *upgrade, r rig.Replica) {
+	t.Helper()
+	response, _ := replay(t, r, "done")
+	expect.Equal(t, "the response", response.GetText(), "release 1")
+	r.Call("Pay", &rig.Request{Id: "done"}).Is(reused)
+	r.Call("Pay", payment("hers"), "user", "ann").Is(rig.Replayed).Says("release 1")
+	r.Call("Pay", payment("hers"), "user", "bob").Is(rig.OK)
+	r.Call("Pay", payment("large")).Is("IDEMPOTENCY_RESULT_NOT_STORED")
+	r.Call("Narrow", payment("another id"), header, "done").Is(rig.Replayed).Says("release 1")
+	r.Call("Narrow", &rig.Request{}, header, "done").Is(u.reusedUnderNarrow())
 
-		a.Call("Rerun", req, "end", "panic").Is("Internal")
-		b.Call("Rerun", req).Is(rig.OK).Says(b.version + " 2")
-		a.Call("Rerun", req).Is(rig.Replayed).Says(b.version + " 2")
+	expect.NoError(t, r.Guard.Admin().DeleteRecord(t.Context(), admin.RecordKey{Method: "Pay", Key: []string{"done"}}))
+	r.Call("Pay", payment("done")).Is(rig.OK)
+	r.Call("Pay", payment("done")).Is(rig.Replayed)
+}
 
-		expectWoken(a, b, "Wait", rig.Replayed, time.Second)
+// replay checks the metadata of a stored answer, and returns the rest.
+func replay(t *testing.T, r rig.Replica, id string) (*rig.Response, *status.Status) {
+	t.Helper()
+	var response rig.Response
+	var header, trailer metadata.MD
+	err := r.Conn.Invoke(t.Context(), rig.FullMethod("Pay"), payment(id), &response, grpc.Header(&header), grpc.Trailer(&trailer))
+	expect.Equal(t, "the header", header["served-by"], []string{"release"})
+	expect.Equal(t, "the trailer", trailer["receipt-bin"], []string{"\x00\xff", "release"})
+	return &response, status.Convert(err)
+}
+
+func TestRecordsInRedis(t *testing.T) {
+	eachRelease(t, first, func(t *testing.T, u *upgrade) {
+		r := u.start("records", idempotent(""))
+		ops, ctx := r.Guard.Admin(), t.Context()
+		key := func(method, id string) admin.RecordKey { return admin.RecordKey{Method: method, Key: []string{id}} }
+		checkAnswers(t, u, r)
+
+		_, failure := replay(t, r, "failed")
+		expect.Equal(t, "the code", failure.Code(), codes.NotFound)
+		expect.Equal(t, "the message", failure.Message(), "release")
+		expect.Equal(t, "the detail", failure.Details()[0].(*errdetails.ResourceInfo).GetOwner(), "release")
+
+		r.Call("Pay", payment("abandoned")).Is(unknown)
+		r.Call("Narrow", &rig.Request{}, header, "abandoned").Is(u.reusedUnderNarrow()) // it has no answer that could tell
+		expect.NoError(t, ops.ResolveRecord(ctx, key("Pay", "abandoned"), admin.Answer{Status: status.New(codes.AlreadyExists, "resolved")}))
+		expect.Equal(t, "the resolved answer", r.Call("Pay", payment("abandoned")).Is(rig.Replayed).Code, codes.AlreadyExists)
+
+		r.Call("Rerun", payment("abandoned")).Is(rig.OK)
+		rerun, err := ops.Record(ctx, key("Rerun", "abandoned"))
+		expect.NoError(t, err)
+		expect.Equal(t, "the attempt", rerun.Attempt, 2)
+
+		r.Call("Pay", payment("running")).Is("IDEMPOTENCY_IN_PROGRESS")
+		running, err := ops.Record(ctx, key("Pay", "running"))
+		expect.NoError(t, err)
+		expectAbout(t, "the lease", running.LeaseLeft, time.Hour)
+		u.later.Store(int64(time.Hour))
+		r.Call("Pay", payment("running")).Is(unknown)
 	})
 }
 
-func TestVersionsShareThePostgresTable(t *testing.T) {
-	postgres, descriptors := pgtest.Start(t), idempotent(`store: "sql"`).Compile(t)
-	bothWays(t, func(t *testing.T, first, second string) {
-		c := config{Descriptors: descriptors, Namespace: redistest.Namespace(t), Postgres: postgres.NewDatabase(t)}
-		// The second version migrates a table that is in use.
-		a, early := start(t, first, c), &rig.Request{Id: "early"}
-		a.Call("Try", early).Is(rig.OK)
-		b := start(t, second, c)
-		b.Call("Try", early).Is(rig.Replayed).Says(a.version + " 1")
+func TestRecordsInPostgres(t *testing.T) {
+	postgres := pgtest.Start(t)
+	eachRelease(t, first, func(t *testing.T, u *upgrade) {
+		db := pgtest.Open(t, postgres.NewDatabase(t))
+		exec := func(statement string, args ...any) {
+			_, err := db.ExecContext(t.Context(), statement, args...)
+			expect.NoError(t, err)
+		}
+		exec(u.Postgres.Schema)
+		exec(`INSERT INTO protoguard_idempotency SELECT * FROM json_populate_recordset(NULL::protoguard_idempotency, $1::text::json)`, string(u.Postgres.Rows))
+		exec(`UPDATE protoguard_idempotency SET expires_at = expires_at + (now() - $1::timestamptz)`, u.Postgres.Time)
 
-		checkStoredAnswer(t, a, b)
-		checkRunningCall(t, a, b)
+		table, err := idempotency.NewPostgresStore(db, idempotency.PostgresOptions{Timeout: expect.Timeout})
+		expect.NoError(t, err)
+		defer table.Close()
+		expect.NoError(t, table.Migrate(t.Context()))
+		checkAnswers(t, u, u.start("records", idempotent(inSQL), interceptor.WithIdempotencyStore("sql", table)))
 	})
-}
-
-func checkStoredAnswer(t *testing.T, a, b *server) {
-	t.Helper()
-	req := &rig.Request{Id: "stored", Phone: "+1 ☎", N: -7, List: []string{"x", ""}}
-	checkReplay(t, a, b, req, codes.OK)
-	b.Call("Try", &rig.Request{Id: "stored"}).Is("IDEMPOTENCY_KEY_REUSED")
-
-	b.Call("Try", req, "user", "ann").Is(rig.OK)
-	a.Call("Try", req, "user", "ann").Is(rig.Replayed).Says(b.version + " 1")
-
-	const key = "idempotency-key"
-	a.Call("Narrow", req, key, "k").Is(rig.OK)
-	b.Call("Narrow", &rig.Request{Phone: req.GetPhone(), List: req.GetList()}, key, "k").Is(rig.Replayed).Says(a.version + " 1")
-	// The release's records do not say which fingerprint made them, so this tree
-	// cannot tell a reused key from a changed rule.
-	mismatch := map[string]string{release: "IDEMPOTENCY_OUTCOME_UNKNOWN", current: "IDEMPOTENCY_KEY_REUSED"}
-	b.Call("Narrow", &rig.Request{Phone: req.GetPhone()}, key, "k").Is(mismatch[a.version])
-
-	b.do(record("delete record", "Try", req))
-	a.Call("Try", req).Is(rig.OK)
-}
-
-func checkRunningCall(t *testing.T, a, b *server) {
-	t.Helper()
-	req := &rig.Request{Id: "running"}
-	finish := a.hold("Try", req)
-	b.Call("Try", req).Is("IDEMPOTENCY_IN_PROGRESS")
-	finish().Is(rig.OK)
-	b.Call("Try", req).Is(rig.Replayed).Says(a.version + " 1")
-}
-
-// checkReplay checks that b repeats all of a's answer. If b ran the handler, its own
-// name would be in each part.
-func checkReplay(t *testing.T, a, b *server, req *rig.Request, code codes.Code, headers ...string) {
-	t.Helper()
-	ctx := metadata.AppendToOutgoingContext(t.Context(), headers...)
-	var responses [2]rig.Response
-	var statuses [2]*status.Status
-	for i, s := range []*server{a, b} {
-		var header, trailer metadata.MD
-		statuses[i] = status.Convert(s.Conn.Invoke(ctx, rig.FullMethod("Try"), req, &responses[i], grpc.Header(&header), grpc.Trailer(&trailer)))
-		expect.Equal(t, "the code", statuses[i].Code(), code)
-		expect.Equal(t, "the header", header["served-by"], []string{a.version})
-		expect.Equal(t, "the trailer", trailer["receipt-bin"], []string{"\x00\xff", a.version})
-	}
-	if !proto.Equal(&responses[0], &responses[1]) || !proto.Equal(statuses[0].Proto(), statuses[1].Proto()) {
-		t.Errorf("the replay is %v, %v; want %v, %v", &responses[1], statuses[1].Proto(), &responses[0], statuses[0].Proto())
-	}
 }

@@ -1,5 +1,5 @@
-// Command driver is the server that test/compat builds twice: against the release,
-// and against this tree. It may use only what the release exports.
+// Command driver is the server that TestCapture builds against a release. It may use
+// only what every release exports; partitions.go is left out for the first one.
 //
 // It prints its address, and then answers each line of input, a command in JSON,
 // with one line of JSON.
@@ -14,53 +14,56 @@ import (
 	"log/slog"
 	"net"
 	"os"
+	"reflect"
 	"time"
 
 	_ "github.com/jackc/pgx/v5/stdlib"
 	"github.com/redis/go-redis/v9"
-	"github.com/redis/go-redis/v9/logging"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protodesc"
 	"google.golang.org/protobuf/types/descriptorpb"
 
-	"github.com/protoguard/protoguard/admin"
 	"github.com/protoguard/protoguard/idempotency"
 	"github.com/protoguard/protoguard/interceptor"
+	"github.com/protoguard/protoguard/test/compat/redisclock"
 )
 
 type config struct {
-	Name        string
-	Descriptors []byte
-	Namespace   string
-	Cluster     bool
-	Proxies     map[string]string // by Redis node
-	Postgres    string            // a URL, in place of Redis
+	Descriptors     []byte
+	Namespace       string
+	Redis, Postgres string
+	ClockAhead      time.Duration
+	Partitions      int
 }
 
+// A command names a method of admin.Admin, and its arguments after the context.
 type command struct {
-	Verb   string
-	Target admin.Target
-	Change admin.Change
-	Record admin.RecordKey
+	Method string
+	Args   []json.RawMessage
 }
+
+var partitions = func(int) []interceptor.Option { return nil }
 
 func main() {
 	slog.SetLogLoggerLevel(slog.LevelWarn)
-	logging.Disable()
 	var c config
 	check(json.Unmarshal([]byte(os.Getenv("PROTOGUARD_TEST_CHILD")), &c))
 	var set descriptorpb.FileDescriptorSet
 	check(proto.Unmarshal(c.Descriptors, &set))
 	files := must(protodesc.NewFiles(&set))
-	guard := must(interceptor.New(store(c), interceptor.WithFiles(files), interceptor.WithNamespace(c.Namespace), interceptor.WithTrustedProxies(),
-		interceptor.WithStoreTimeout(time.Minute), interceptor.WithUser(func(ctx context.Context) string { return header(ctx, "user") })))
 
-	s := &service{name: c.Name, release: make(chan struct{})}
+	client := redis.NewClient(&redis.Options{Addr: c.Redis})
+	client.AddHook(redisclock.Hook(func() time.Time { return time.Now().Add(c.ClockAhead) }))
+	table := must(idempotency.NewPostgresStore(must(sql.Open("pgx", c.Postgres)), idempotency.PostgresOptions{Timeout: time.Minute}))
+	check(table.Migrate(context.Background()))
+	guard := must(interceptor.New(append(partitions(c.Partitions),
+		interceptor.WithFiles(files), interceptor.WithTrustedProxies(), interceptor.WithMaxResultSize(1000),
+		interceptor.WithRedis(client), interceptor.WithNamespace(c.Namespace), interceptor.WithStoreTimeout(time.Minute),
+		interceptor.WithIdempotencyStore("sql", table), interceptor.WithUser(func(ctx context.Context) string { return header(ctx, "user") }))...))
+
 	server := grpc.NewServer(grpc.ChainUnaryInterceptor(recovery, guard.UnaryServerInterceptor()))
-	server.RegisterService(s.describe(must(files.FindFileByPath("test.proto")).Services().Get(0)), nil)
+	server.RegisterService(describe(must(files.FindFileByPath("test.proto")).Services().Get(0)), nil)
 	listener := must(net.Listen("tcp", "127.0.0.1:0"))
 	go func() { check(server.Serve(listener)) }()
 	fmt.Println(listener.Addr())
@@ -68,63 +71,22 @@ func main() {
 	for commands := json.NewDecoder(os.Stdin); commands.More(); {
 		var cmd command
 		check(commands.Decode(&cmd))
-		if cmd.Verb == "release" {
-			s.release <- struct{}{}
-			continue
-		}
-		var reply struct {
-			Value any
-			Error string
-		}
-		var err error
-		if reply.Value, err = operate(guard.Admin(), cmd); err != nil {
-			reply.Error = err.Error()
-		}
-		check(json.NewEncoder(os.Stdout).Encode(reply))
+		check(json.NewEncoder(os.Stdout).Encode(call(reflect.ValueOf(guard.Admin()).MethodByName(cmd.Method), cmd.Args)))
 	}
 }
 
-func store(c config) interceptor.Option {
-	if c.Postgres != "" {
-		table := must(idempotency.NewPostgresStore(must(sql.Open("pgx", c.Postgres)), idempotency.PostgresOptions{Timeout: time.Minute}))
-		check(table.Migrate(context.Background()))
-		return interceptor.WithIdempotencyStore("sql", table)
+// call returns the method's first result. Reflection lets one driver serve releases whose methods differ.
+func call(method reflect.Value, encoded []json.RawMessage) any {
+	args := []reflect.Value{reflect.ValueOf(context.Background())}
+	for _, text := range encoded {
+		arg := reflect.New(method.Type().In(len(args)))
+		check(json.Unmarshal(text, arg.Interface()))
+		args = append(args, arg.Elem())
 	}
-	opts := &redis.UniversalOptions{IsClusterMode: c.Cluster}
-	for node := range c.Proxies {
-		opts.Addrs = append(opts.Addrs, node)
-	}
-	opts.Dialer = func(ctx context.Context, network, node string) (net.Conn, error) {
-		return new(net.Dialer).DialContext(ctx, network, c.Proxies[node])
-	}
-	return interceptor.WithRedis(redis.NewUniversalClient(opts))
-}
-
-func operate(a *admin.Admin, cmd command) (any, error) {
-	ctx := context.Background()
-	switch cmd.Verb {
-	case "usage":
-		return a.Usage(ctx, cmd.Target)
-	case "reset":
-		return a.Reset(ctx, cmd.Target)
-	case "lock":
-		return a.Lock(ctx, cmd.Target)
-	case "record":
-		r, err := a.Record(ctx, cmd.Record)
-		return admin.Record{State: r.State, Attempt: r.Attempt, LeaseLeft: r.LeaseLeft}, err // the rest is not JSON
-	case "resolve record":
-		return nil, a.ResolveRecord(ctx, cmd.Record, admin.Answer{Status: status.New(codes.AlreadyExists, "resolved")})
-	case "delete record":
-		return nil, a.DeleteRecord(ctx, cmd.Record)
-	case "set override":
-		set, _, err := a.SetOverride(ctx, cmd.Target, cmd.Change)
-		return set, err
-	case "clear override":
-		return a.ClearOverride(ctx, cmd.Target)
-	case "overrides":
-		return a.Overrides(ctx)
-	}
-	return nil, fmt.Errorf("unknown verb %q", cmd.Verb)
+	results := method.Call(args)
+	err, _ := results[len(results)-1].Interface().(error)
+	check(err)
+	return results[0].Interface()
 }
 
 func check(err error) {

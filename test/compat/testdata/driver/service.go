@@ -16,17 +16,7 @@ import (
 	"github.com/protoguard/protoguard/idempotency"
 )
 
-// A service answers every method with its name and the attempt. Headers direct it:
-//
-//	hold: any     print "held", and wait for the command "release"
-//	end: panic    panic
-//	end: error    fail with NOT_FOUND and a detail
-type service struct {
-	name    string
-	release chan struct{}
-}
-
-func (s *service) describe(d protoreflect.ServiceDescriptor) *grpc.ServiceDesc {
+func describe(d protoreflect.ServiceDescriptor) *grpc.ServiceDesc {
 	desc := &grpc.ServiceDesc{ServiceName: string(d.FullName())}
 	for i := range d.Methods().Len() {
 		method := d.Methods().Get(i)
@@ -38,28 +28,36 @@ func (s *service) describe(d protoreflect.ServiceDescriptor) *grpc.ServiceDesc {
 				if err := decode(req); err != nil {
 					return nil, err
 				}
-				return chain(ctx, req, info, func(ctx context.Context, _ any) (any, error) { return s.handle(ctx, method.Output()) })
+				return chain(ctx, req, info, func(ctx context.Context, _ any) (any, error) { return handle(ctx, method.Output()) })
 			},
 		})
 	}
 	return desc
 }
 
-func (s *service) handle(ctx context.Context, output protoreflect.MessageDescriptor) (*dynamicpb.Message, error) {
-	if header(ctx, "hold") != "" {
-		fmt.Println("held")
-		<-s.release
-	}
-	check(grpc.SetHeader(ctx, metadata.Pairs("served-by", s.name)))
-	check(grpc.SetTrailer(ctx, metadata.Pairs("receipt-bin", "\x00\xff", "receipt-bin", s.name)))
+// handle answers every method with the attempt. The header "end" directs it:
+//
+//	never  print "held", and never return
+//	panic  panic
+//	error  fail with NOT_FOUND and a detail
+//	large  answer with more than is kept
+func handle(ctx context.Context, output protoreflect.MessageDescriptor) (*dynamicpb.Message, error) {
+	check(grpc.SetHeader(ctx, metadata.Pairs("served-by", "release")))
+	check(grpc.SetTrailer(ctx, metadata.Pairs("receipt-bin", "\x00\xff", "receipt-bin", "release")))
+	text := fmt.Sprint("release ", idempotency.Attempt(ctx))
 	switch header(ctx, "end") {
+	case "never":
+		fmt.Println("held")
+		select {}
+	case "large":
+		text = strings.Repeat("x", 2000)
 	case "panic":
 		panic("on request")
 	case "error":
-		return nil, must(status.New(codes.NotFound, s.name).WithDetails(&errdetails.ResourceInfo{Owner: s.name})).Err()
+		return nil, must(status.New(codes.NotFound, "release").WithDetails(&errdetails.ResourceInfo{Owner: "release"})).Err()
 	}
 	response := dynamicpb.NewMessage(output)
-	response.Set(output.Fields().ByName("text"), protoreflect.ValueOfString(fmt.Sprint(s.name, " ", idempotency.Attempt(ctx))))
+	response.Set(output.Fields().ByName("text"), protoreflect.ValueOfString(text))
 	return response, nil
 }
 
