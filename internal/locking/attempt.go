@@ -28,14 +28,19 @@ type attempt struct {
 	series   *Series
 	claim    Claim
 	deadline time.Time // for waiting
+	turn     *turn     // among this process's waiters for the key
 
-	place       Place
-	sent        time.Time     // when the request that place answers was sent
-	term        time.Duration // how long the claim lasts from sent
-	stored      bool          // the store may have the claim
-	stale       int
-	turn        *turn // among this process's waiters for the key
-	storeFailed bool  // the latest request did, and not because the caller left
+	standing
+	stale       int  // how many grants have arrived half spent
+	storeFailed bool // the latest request failed, and not because the caller left
+}
+
+// A standing is what the store last said of a claim.
+type standing struct {
+	place  Place
+	sent   time.Time     // when the request that place answers was sent
+	term   time.Duration // how long the claim lasts from sent
+	stored bool          // the store may have the claim, so it needs a release
 }
 
 // unparked is the turn of a waiter that always polls.
@@ -139,8 +144,8 @@ func (a *attempt) queue(ctx context.Context, wake <-chan string) error {
 	}
 }
 
-// mayHavePlace reports whether the claim can have outlasted the store's errors. A
-// parked one lasts as long as those that poll, and so counts from when it was called.
+// mayHavePlace reports whether the claim may still be queued, although the store has been failing.
+// A parked claim lives as long as the polling ones before it, so its own term starts when it is called.
 func (a *attempt) mayHavePlace() bool {
 	return a.turn.parked() || time.Since(a.sent) < a.term || time.Since(a.turn.calledAt) < a.term
 }
@@ -159,7 +164,7 @@ func (a *attempt) renewIfStale(ctx context.Context) error {
 	return nil
 }
 
-// request changes nothing after an error, since the earlier answer still holds.
+// request sends the claim to the store. After an error the standing stays, since the earlier answer still holds.
 func (a *attempt) request(ctx context.Context, method func(context.Context, Claim) (Place, error)) error {
 	sent, claim := time.Now(), a.claim
 	if a.turn.parked() {
@@ -169,7 +174,7 @@ func (a *attempt) request(ctx context.Context, method func(context.Context, Clai
 	if a.storeFailed = err != nil && ctx.Err() == nil; err != nil {
 		return unavailable(a.claim.Name, err)
 	}
-	a.place, a.sent, a.term, a.stored = place, sent, a.claim.QueueLease, place.Status != Absent
+	a.standing = standing{place: place, sent: sent, term: a.claim.QueueLease, stored: place.Status != Absent}
 	if place.Status == Held {
 		a.term = a.claim.Lease
 	}

@@ -31,7 +31,7 @@ type lines struct {
 // A turn is one waiter's place in a line. Its channels are nil if it was never parked.
 type turn struct {
 	called   chan struct{} // closed when the waiter is to poll
-	calledAt time.Time     // zero if an outage had outlasted the place of the waiter before it
+	calledAt time.Time     // zero if the waiter before it lost its place in an outage, since this one has too
 	dropped  chan struct{} // Redis may have dropped the waiter's claim
 }
 

@@ -21,12 +21,15 @@ type Series struct {
 	locker   *Locker
 	requests []sortedRequest // those that have no lease yet
 	claims   []Claim         // their distinct keys that are still to be taken, without owners
+	ahead    lookahead       // the first of those keys may be taken before their turn
+}
 
-	// The first of those keys may be taken ahead.
+// A lookahead is one try to take several keys in the script of another call.
+type lookahead struct {
 	sequel *redislink.Sequel // until its result is collected
 	sent   time.Time
-	ahead  []Claim // what the sequel asked for, and after collect what it got
-	tokens []int64 // of ahead
+	claims []Claim // what the sequel asked for, and after collect what it got
+	tokens []int64 // of claims
 }
 
 type sortedRequest struct {
@@ -81,13 +84,13 @@ func (s *Series) take(ctx context.Context, deadline time.Time) (*attempt, error)
 	a := &attempt{locker: s.locker, series: s, claim: s.claims[0], deadline: deadline}
 	s.claims = s.claims[1:]
 	// A grant that is half spent is given back with those behind it, and asked for again.
-	if s.collect(); len(s.ahead) == 0 || time.Since(s.sent) > a.claim.Lease/2 {
+	if s.collect(); len(s.ahead.claims) == 0 || time.Since(s.ahead.sent) > a.claim.Lease/2 {
 		s.Close()
 		return a, a.run(ctx)
 	}
-	a.claim, a.place = s.ahead[0], Place{Status: Held, Token: s.tokens[0]}
-	a.sent, a.term, a.stored = s.sent, a.claim.Lease, true
-	s.ahead, s.tokens = s.ahead[1:], s.tokens[1:]
+	a.claim = s.ahead.claims[0]
+	a.standing = standing{place: Place{Status: Held, Token: s.ahead.tokens[0]}, sent: s.ahead.sent, term: a.claim.Lease, stored: true}
+	s.ahead.claims, s.ahead.tokens = s.ahead.claims[1:], s.ahead.tokens[1:]
 	return a, nil
 }
 
@@ -110,31 +113,31 @@ func (s *Series) Sequel() *redislink.Sequel {
 	for i := range claims {
 		claims[i].Owner = s.locker.newOwner(false)
 	}
-	s.sequel, s.sent, s.ahead = store.taking(claims), time.Now(), claims
-	s.sequel.Undo = func() *redislink.Sequel { return store.releasing(claims) }
-	return s.sequel
+	s.ahead = lookahead{sequel: store.taking(claims), sent: time.Now(), claims: claims}
+	s.ahead.sequel.Undo = func() *redislink.Sequel { return store.releasing(claims) }
+	return s.ahead.sequel
 }
 
 // collect reads what became of the sequel.
 func (s *Series) collect() {
-	if s.sequel == nil {
+	if s.ahead.sequel == nil {
 		return
 	}
-	tokens, err := tokensFrom(s.sequel.Result())
+	tokens, err := tokensFrom(s.ahead.sequel.Result())
 	switch {
 	case err == nil, errors.Is(err, redislink.ErrNotSent):
-	case errors.Is(err, redislink.ErrScript): // the key at fault will say so in its turn
-		s.locker.release(s.ahead)
+	case errors.Is(err, redislink.ErrScript): // one key is damaged, and taking it alone will report that
+		s.locker.release(s.ahead.claims)
 	default:
-		s.locker.releaseLater(s.ahead...)
+		s.locker.releaseLater(s.ahead.claims...)
 	}
-	s.sequel, s.ahead, s.tokens = nil, s.ahead[:len(tokens)], tokens
+	s.ahead = lookahead{sent: s.ahead.sent, claims: s.ahead.claims[:len(tokens)], tokens: tokens}
 }
 
 // Close frees the keys that were taken ahead, and that no lease has yet.
 func (s *Series) Close() {
-	if s.collect(); len(s.ahead) > 0 {
-		s.locker.release(s.ahead)
-		s.ahead, s.tokens = nil, nil
+	if s.collect(); len(s.ahead.claims) > 0 {
+		s.locker.release(s.ahead.claims)
+		s.ahead = lookahead{}
 	}
 }

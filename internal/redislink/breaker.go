@@ -15,9 +15,10 @@ const (
 	probeInterval = 100 * time.Millisecond
 	// Each probe of a silent server pins one of the user's connections.
 	maxProbesInFlight = 3
-	// A refusal may be that of a former master, and a connection may break by itself.
+	// It takes several failed probes to open the breaker: a refusal may come from a
+	// former master, and one connection may break while the node is well.
 	refusalsToOpen, breaksToOpen = 2, 4
-	// Nothing is known of the first connection's way: it may lead through DNS, Sentinels and TLS.
+	// The first connection gets more time, since it may need DNS, Sentinels and TLS.
 	firstDialTimeouts = 4
 )
 

@@ -29,10 +29,15 @@ type request struct {
 type command struct {
 	request
 	serial serial
-	// Most commands of a lone caller, and on Cluster, have one key beside the receipt.
+	response
+
+	// Room for argv. Most commands of a lone caller, and on Cluster, have one key beside the receipt.
 	fewKeys [2]string
 	fewArgs [argKeys + 5]any
+}
 
+// A response is Redis's answer to a command.
+type response struct {
 	reply          string
 	err            error
 	unacknowledged error // it ran, but too few replicas are known to have it
@@ -136,7 +141,7 @@ func (s *shared) exchange(ctx context.Context, client deployment.Conn, commands 
 	if durable {
 		wait = pipe.Do(ctx, "wait", s.opts.Replicas, s.replicaWait().Milliseconds())
 	}
-	_, failure := pipe.Exec(ctx)
+	_, firstErr := pipe.Exec(ctx)
 
 	var unacknowledged error
 	if wait != nil {
@@ -149,7 +154,7 @@ func (s *shared) exchange(ctx context.Context, client deployment.Conn, commands 
 	for i, c := range commands {
 		c.reply, c.err = cmds[i].Result()
 		if c.err == nil && c.reply == "" { // never sent: no batch has an empty reply
-			c.err = failure
+			c.err = firstErr
 		}
 		c.unacknowledged = unacknowledged
 	}

@@ -36,7 +36,7 @@ func newDoubter(t *testing.T, deployment string) *doubter {
 	d := &doubter{fates: make(chan redislink.Fate, 2), lost: make(chan []any, 1), direct: server.Client(t)}
 	client := server.Client(t)
 	client.AddHook(d)
-	d.counter = open(t, client, redislink.Options{})
+	d.counter = open(t, client, redislink.Options{Timeout: tolerance}) // Close waits that long for a fate
 	d.batcher = redislink.NewBatcher(d.Link, redislink.Program[*string]{
 		Lua:     "local function run() return 'run ' .. redis.call('INCR', KEYS[2]) end",
 		Encode:  func(_ []*string, keys []string, args []any) ([]string, []any) { return append(keys, d.key), args },

@@ -23,7 +23,7 @@ type lane struct {
 	window   window
 	idle     []*sender
 	waking   bool // a sender is on its way to the queues
-	// While a connection is being made, only this many are known to be ready.
+	// How many connections were in use when a flight last had to wait for a new one.
 	connections int
 	pin         *pin
 	unpinnable  bool // the client's options allow no pin

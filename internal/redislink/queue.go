@@ -14,7 +14,7 @@ const (
 )
 
 // A class is the jobs that may share a round trip. Each has senders of its own,
-// so that none waits for another's replicas or bytes.
+// so that a small job never waits behind a large value, or for replicas that it does not need.
 type class uint8
 
 const (

@@ -18,7 +18,7 @@ type window struct {
 	latency time.Duration // of late
 }
 
-// sample notes a round trip. Only an unloaded one can show that the way has become longer.
+// sample notes a round trip. A slow one raises base only if it was unloaded, since Redis's work may explain any other.
 func (w *window) sample(took time.Duration, unloaded bool) {
 	const smoothing = 8
 	switch {
@@ -32,8 +32,8 @@ func (w *window) sample(took time.Duration, unloaded bool) {
 	w.latency += (took - w.latency) / smoothing
 }
 
-// size is the number of batches of which usualSenders would be inside Redis, and
-// the rest on the wire.
+// size is how many batches to keep in flight so that, at any moment, usualSenders of
+// them are inside Redis and the rest on the wire.
 func (w *window) size() int {
 	inRedis := max(w.latency-w.base, 1)
 	return int(min(max(usualSenders*w.latency/inRedis, usualSenders), maxSenders))
