@@ -36,7 +36,7 @@ var config = policy.Config{
 	RateLimitStores: []string{"a", "b", "c", "d", "e"}, LockStores: []string{"a"}, IdempotencyStores: []string{"a", "sql"},
 }
 
-// call is a expr.Call.
+// call is an expr.Call.
 type call struct {
 	request, response proto.Message
 	ip                netip.Addr

@@ -62,7 +62,7 @@ type Override struct {
 type Count struct {
 	PerMillis int64 `json:"per_ms,omitempty"`
 	Count     int64 `json:"count"`
-	// Period is that of a rules.Limit with calendar or resets_at. PerMillis is then ignored.
+	// Period is that of a policy.Limit with calendar or resets_at. PerMillis is then ignored.
 	Period string `json:"period,omitempty"`
 }
 
