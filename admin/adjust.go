@@ -8,6 +8,7 @@ import (
 
 	"github.com/protoguard/protoguard/internal/engine/keyscheme"
 	"github.com/protoguard/protoguard/internal/engine/override"
+	"github.com/protoguard/protoguard/internal/limiter"
 	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/ratelimit"
 )
@@ -71,7 +72,7 @@ func (a *Admin) adjust(ctx context.Context, t Target, kind ratelimit.AdjustmentK
 	} else if err != nil {
 		return Adjusted{}, unavailable(err)
 	}
-	adjustment := ratelimit.Adjustment{ID: change.ID, Kind: kind, Units: change.Units, UntilUsed: change.UntilUsed}
+	adjustment := limiter.Adjustment{ID: change.ID, Kind: kind, Units: change.Units, UntilUsed: change.UntilUsed}
 	done, err := c.limiter.Adjust(ctx, c.rule(), c.key, adjustment)
 	switch {
 	case errors.Is(err, ratelimit.ErrInvalid):

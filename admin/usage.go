@@ -8,6 +8,7 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/override"
 	"github.com/protoguard/protoguard/internal/engine/rate"
 	"github.com/protoguard/protoguard/internal/ground/duration"
+	"github.com/protoguard/protoguard/internal/limiter"
 	"github.com/protoguard/protoguard/ratelimit"
 )
 
@@ -98,7 +99,7 @@ func (a *Admin) Reset(ctx context.Context, t Target) ([]Usage, error) {
 
 // A counter is the state of one key, and the override under which it is judged.
 type counter struct {
-	limiter  *ratelimit.Limiter
+	limiter  *limiter.Limiter
 	limit    *rate.Limit
 	key      string
 	override *override.Override

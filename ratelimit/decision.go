@@ -1,139 +1,89 @@
 package ratelimit
 
 import (
-	"context"
-	"errors"
-	"fmt"
-	"sync/atomic"
-	"time"
+	"github.com/protoguard/protoguard/internal/count"
+	"github.com/protoguard/protoguard/internal/limiter"
 )
 
-// A Decision is the answer to one call.
-type Decision struct {
-	// Allowed reports that every check was charged. Otherwise none was.
-	Allowed bool
-	// RetryAfter is the time after which the same call would be allowed, other
-	// traffic aside. In a refusal, zero means that it never would. See
-	// [Result.RetryAfter] for a call that only reservations keep out.
-	RetryAfter time.Duration
-	// Waited is the time spent queueing.
-	Waited time.Duration
-	// Results has an element for each check, in order.
-	Results []Result
+// A Decision is the answer to one call. Its fields are:
+//
+//	Allowed    bool          // every check was charged; otherwise none was
+//	RetryAfter time.Duration // until the same call would be allowed; zero in a refusal means never
+//	Waited     time.Duration // the time spent queueing
+//	Results    []Result      // one for each check, in order
+//
+// Its methods are:
+//
+//	Settle(ctx context.Context, costs ...int64) error
+//	Cancel(ctx context.Context) error
+//	Charges() []FinalCharge
+//
+// Settle gives the true cost of each Reserve check, in order. A lower cost goes back to the
+// window that it came from, if that is still open, and a higher one is charged now, in full.
+// Cancel, called instead, gives back every charge of a call that did not take place. Both
+// work after ctx has ended, and after an error from Redis the Limiter goes on trying.
+//
+// Charges returns what stands in the end, apart from shadow rules and meters.
+type Decision = limiter.Decision
 
-	limiter  *Limiter
-	charges  []*operation
-	reserved uint32 // a bit for each Reserve check
-	settled  atomic.Bool
-	onlyHeld bool // it was refused for units that running calls may give back
+// A Result is one rule's part in a [Decision]. Its fields are:
+//
+//	Verdict    Verdict
+//	RetryAfter time.Duration // until this rule has room, other traffic aside
+//	BannedFor  time.Duration // what is left of a ban
+//	Limits     []Usage       // one for each limit, or none if the counters were not read; do not change it
+//	Degraded   bool          // the store failed, so OnStoreError decided
+//	Meter      *Meter        // set for a Metered check of a call that was allowed
+//	Reserved   int64         // what a Metered check has set aside, which can be less than its Cost
+type Result = limiter.Result
 
-	// Inline storage, so that a call with one limit allocates only the Decision.
-	first     Transaction
-	oneOp     [1]operation
-	oneResult [1]Result
-	oneCharge [1]*operation
-	fewUsages [1]Usage
-}
+// A Verdict is what one rule says of a call.
+type Verdict = limiter.Verdict
 
-var errSettled = fmt.Errorf("%w call: the decision was already settled or cancelled", ErrInvalid)
+const (
+	// Allowed means that the rule has room.
+	Allowed = limiter.Allowed
+	// Limited means that a limit is full.
+	Limited = limiter.Limited
+	// Banned means that the key hit a limit and its ban has not ended.
+	Banned = limiter.Banned
+	// TooCostly means that the cost would not fit even an unused limit, with the key's grants.
+	TooCostly = limiter.TooCostly
+)
 
-// Settle gives the true cost of each Reserve check, in order. A lower cost is
-// given back to the window that it came from, if that is still open; a higher
-// one is charged now, in full. Settle works after ctx has ended, and does nothing
-// for a refused call. After an error from Redis, the Limiter goes on trying.
-func (d *Decision) Settle(ctx context.Context, costs ...int64) error {
-	var finals [maxChecks]int64
-	n := 0
-	for i := range d.Results {
-		if d.reserved&(1<<i) == 0 {
-			continue
-		}
-		if n < len(costs) {
-			if finals[i] = min(costs[n], maxUnits); costs[n] < 0 {
-				return fmt.Errorf("%w cost: %d is negative", ErrInvalid, costs[n])
-			}
-		}
-		n++
-	}
-	if n != len(costs) {
-		return fmt.Errorf("%w call: %d costs for %d reservations", ErrInvalid, len(costs), n)
-	}
-	if d.settled.Swap(true) {
-		return errSettled
-	}
-	ops := make([]operation, 0, n)
-	for _, op := range d.charges {
-		if op.reserve && !op.provisional {
-			op.final = finals[op.index]
-			ops = append(ops, op.settlement(op.final))
-		}
-	}
-	if err := d.limiter.settle(ctx, ops); err != nil {
-		return err // the store may still be writing to ops
-	}
-	for _, op := range d.charges {
-		if op.reserve && !op.provisional {
-			op.counted, ops = ops[0].counted, ops[1:]
-		}
-	}
-	return nil
-}
+// Usage is where a key stands with one limit. Its fields are:
+//
+//	Count     int64         // the limit's size; for a token bucket, its capacity
+//	Used      int64         // with reservations, queued calls and what grants paid for; it can exceed Count
+//	Remaining int64         // what could be taken at once, Granted included
+//	Reset     time.Duration // until all the room is back
+//	Full      bool          // this limit had no room for the call
+//	PeriodEnd time.Time     // of a fixed window or a period, in UTC; zero if there is none
+//	Granted   int64         // what is left of the key's grants
+type Usage = count.Usage
 
-// Confirm makes the provisional checks ordinary charges, which Cancel can still give
-// back. Do not call it while Settle or Cancel runs.
-func (d *Decision) Confirm(ctx context.Context) {
-	for _, op := range d.charges {
-		op.callerConfirms = false
-	}
-	d.limiter.confirm(ctx, d.charges)
-}
+// A Meter charges a running call for what it spends. It holds units ahead of its spending,
+// so that few Spends need the store, which learns within a second what has been spent. A
+// Meter is safe for concurrent use, and must be closed. Its methods are:
+//
+//	Spend(ctx context.Context, units int64) (*Decision, error)
+//	Close(ctx context.Context) error
+//	Charges() []FinalCharge
+//
+// Spend spends units, all or none. They are spent if the error is nil, and the Decision is
+// nil or Allowed. If only other Meters' unspent units keep it out, it waits for those to come
+// back: for the rule's Wait, or else for 2 seconds.
+//
+// Close gives back what is held and not spent. It works after ctx has ended.
+//
+// Charges returns those that have become final since it was last called. There is one for
+// each period, once a unit is spent in another or the Meter is closed.
+type Meter = limiter.Meter
 
-// Cancel gives back every charge, reserved or not, for a call that did not take
-// place. Call it instead of Settle. It too works after ctx has ended.
-func (d *Decision) Cancel(ctx context.Context) error {
-	if d.settled.Swap(true) {
-		return errSettled
-	}
-	charges := d.charges
-	d.charges = nil // so that a later Confirm does nothing
-	return d.limiter.refund(ctx, charges)
-}
-
-func (op *operation) settlement(final int64) operation {
-	s := operation{request: op.request}
-	s.final, s.startAt, s.periodEnd = final, op.startAt, op.periodEnd
-	return s
-}
-
-func (l *Limiter) refund(ctx context.Context, charges []*operation) error {
-	ops := make([]operation, 0, len(charges))
-	var errs []error
-	for _, op := range charges {
-		if op.hold == nil {
-			ops = append(ops, op.settlement(0))
-			continue
-		}
-		unused, _ := op.hold.pool.adopt(op, 0)
-		unused.release()
-		errs = append(errs, op.hold.pool.report(context.WithoutCancel(ctx), false))
-	}
-	return errors.Join(append(errs, l.settle(ctx, ops))...)
-}
-
-// settle sends each operation to the store that charged it. After an error from Redis,
-// it is sent again in the background.
-func (l *Limiter) settle(ctx context.Context, ops []operation) (err error) {
-	if len(ops) == 0 {
-		return nil
-	}
-	ops = l.deliver(context.WithoutCancel(ctx), ops)
-	for i := range ops {
-		if op := &ops[i]; op.err != nil {
-			l.fallback.mirror(op)
-			l.settled(op)
-			err = errors.Join(err, &StoreError{Rule: op.rule, Err: op.err})
-		}
-	}
-	raisePanic(err)
-	return err
-}
+// A FinalCharge is units that a rule has counted for good. Its fields are:
+//
+//	Check     int       // the index of the check that it comes from
+//	Units     int64
+//	PeriodEnd time.Time // of the rule's longest limit
+//	Time      time.Time // when the store counted the units, by its clock
+type FinalCharge = limiter.FinalCharge

@@ -1,17 +1,12 @@
 package ratelimit
 
 import (
-	"cmp"
 	"context"
-	"fmt"
+	"slices"
 	"time"
 
-	"github.com/protoguard/protoguard/internal/ground/keyhash"
-	"github.com/protoguard/protoguard/internal/ground/waitroom"
-	"github.com/protoguard/protoguard/internal/redislink"
+	"github.com/protoguard/protoguard/internal/limiter"
 )
-
-const defaultMaxWaiters = 10_000
 
 // Options configures a [Limiter]. The zero value is ready to use.
 type Options struct {
@@ -27,39 +22,31 @@ type Options struct {
 
 // A Limiter decides calls. It is safe for concurrent use, and one serves any
 // number of rules. Close it at shutdown, so that its stores get what they still lack.
-type Limiter struct {
-	store      Store
-	fallback   *fallback
-	waiters    waiters
-	refusals   refusalCache
-	shadowBans shadowBans
-	prefetcher *prefetcher
-	pools      *pools
-	outbox     outbox
-}
+type Limiter limiter.Limiter
 
 // New returns a Limiter that counts in store or, if that is nil, in memory.
 func New(store Store, opts Options) *Limiter {
-	if store == nil {
-		store = NewMemoryStore(MemoryOptions{MaxKeys: opts.MaxLocalKeys, Now: opts.Now})
-	}
-	l := &Limiter{store: store, fallback: newFallback(store, opts)}
-	l.waiters.room = waitroom.New[keyhash.ID](cmp.Or(max(opts.MaxWaiters, 0), defaultMaxWaiters))
-	l.waiters.lines, l.waiters.stopping = map[keyhash.ID]*line{}, make(chan struct{})
-	l.refusals.now = l.fallback.memory.now
-	age := agingClock(opts.Now)
-	l.prefetcher, l.pools = newPrefetcher(l, age), newPools(age)
-	return l
+	return (*Limiter)(limiter.New(store, limiter.Options(opts)))
 }
 
-// agingClock returns the clock by which units that this process holds grow old. The store
-// may go by the system's clock or by now, so they age by both.
-func agingClock(now func() time.Time) func() int64 {
-	start := time.Now()
-	if now == nil {
-		return func() int64 { return time.Since(start).Microseconds() }
-	}
-	return func() int64 { return time.Since(start).Microseconds() + now().UnixMicro() }
+func (l *Limiter) internal() *limiter.Limiter { return (*limiter.Limiter)(l) }
+
+// Allow takes one unit if there is room now, and never waits.
+func (l *Limiter) Allow(ctx context.Context, rule *Rule, key string) (*Decision, error) {
+	return l.internal().Allow(ctx, rule, key)
+}
+
+// Reserve takes cost until Settle tells the true one. It waits as the
+// rule allows.
+func (l *Limiter) Reserve(ctx context.Context, rule *Rule, key string, cost int64) (*Decision, error) {
+	return l.internal().Reserve(ctx, rule, key, cost)
+}
+
+// Wait takes cost, queueing for up to the rule's Wait or, where that is zero, for
+// up to 24 hours. It fails at once with [ErrLimited] if room will not come within
+// that time and ctx's deadline.
+func (l *Limiter) Wait(ctx context.Context, rule *Rule, key string, cost int64) error {
+	return l.internal().Wait(ctx, rule, key, cost)
 }
 
 // A Check requests units from one rule.
@@ -69,172 +56,48 @@ type Check struct {
 	Key string
 	// Cost is the units to take. Note that zero takes none.
 	Cost int64
-	// Reserve marks the cost as an estimate until [Decision.Settle]. Calls that would
+	// Reserve marks the cost as an estimate until the Decision is settled. Calls that would
 	// fit without it wait for the outcome. If it is never settled, it stays charged.
 	Reserve bool
-	// Provisional marks a cost that may be cancelled in a moment. Until [Decision.Confirm],
-	// calls that would fit without it wait for up to a second, or the rule's Wait, and start no ban.
-	// It is ignored with Reserve.
-	Provisional bool
 	// Metered makes Cost the first reservation of the result's [Meter], which Settle and
 	// Cancel leave alone. If less is left it takes that; a call that waits takes one unit.
 	Metered bool
-
-	spends int64 // for a Meter's later reservations, the units that its Spend needs
-}
-
-// least is the cost by which the call waits, is refused or begins a ban.
-func (c *Check) least() int64 {
-	if c.Metered {
-		return max(c.spends, 1)
-	}
-	return c.Cost
-}
-
-// fallsBack reports whether the process counts by itself while the store is down.
-func (c *Check) fallsBack() bool {
-	policy := c.Rule.OnStoreError
-	return policy == OnStoreErrorLocal || policy == OnStoreErrorDefault && !c.Metered && !c.Rule.hasPeriod()
-}
-
-// Allow takes one unit if there is room now, and never waits.
-func (l *Limiter) Allow(ctx context.Context, rule *Rule, key string) (*Decision, error) {
-	return l.takeAny(ctx, false, []Check{{Rule: rule, Key: key, Cost: 1}})
-}
-
-// Reserve takes cost until [Decision.Settle] tells the true one. It waits as the
-// rule allows.
-func (l *Limiter) Reserve(ctx context.Context, rule *Rule, key string, cost int64) (*Decision, error) {
-	return l.Take(ctx, Check{Rule: rule, Key: key, Cost: cost, Reserve: true})
-}
-
-// Wait takes cost, queueing for up to the rule's Wait or, where that is zero, for
-// up to 24 hours. It fails at once with [ErrLimited] if room will not come within
-// that time and ctx's deadline.
-func (l *Limiter) Wait(ctx context.Context, rule *Rule, key string, cost int64) error {
-	if rule != nil && rule.Wait == 0 {
-		if rule.Prefetch != 0 { // only a call that finds no room queues
-			if d, err := l.Take(ctx, Check{Rule: rule, Key: key, Cost: cost}); err != nil || d.Allowed {
-				return err
-			}
-		}
-		waiting := *rule
-		waiting.Wait, waiting.Prefetch, rule = maxWait, 0, &waiting
-	}
-	d, err := l.Take(ctx, Check{Rule: rule, Key: key, Cost: cost})
-	switch {
-	case err != nil || d.Allowed:
-		return err
-	case d.RetryAfter == 0:
-		return fmt.Errorf("%w: rule %q never has room for a cost of %d", ErrLimited, rule.Name, cost)
-	default:
-		return fmt.Errorf("%w: rule %q has room in %v", ErrLimited, rule.Name, d.RetryAfter)
-	}
 }
 
 // Take charges up to 32 checks, all or none, waiting as their rules allow. A
 // refusal is a Decision, not an error. The error is ctx's, an [ErrInvalid], or a
 // [StoreError] where a rule's OnStoreError leaves no other answer.
 func (l *Limiter) Take(ctx context.Context, checks ...Check) (*Decision, error) {
-	return l.takeAny(ctx, true, checks)
-}
-
-func (l *Limiter) takeAny(ctx context.Context, mayWait bool, checks []Check) (*Decision, error) {
-	for i := range checks {
-		if rule := checks[i].Rule; rule != nil && rule.Prefetch != 0 {
-			return l.takePrefetched(ctx, mayWait, checks)
-		}
+	var few [4]limiter.Check
+	all := slices.Grow(few[:0], len(checks))
+	for _, c := range checks {
+		all = append(all, limiter.Check{Rule: c.Rule, Key: c.Key, Cost: c.Cost, Reserve: c.Reserve, Metered: c.Metered})
 	}
-	return l.take(ctx, mayWait, checks)
+	return l.internal().Take(ctx, all...)
 }
 
 // Inspect returns the result that a call of cost 1 would get, and charges nothing.
 // Units that other Limiters have prefetched count as used.
 func (l *Limiter) Inspect(ctx context.Context, rule *Rule, key string) (Result, error) {
-	op, err := l.single(ctx, inspecting, rule, key)
-	if err != nil {
-		return Result{}, err
-	}
-	return op.inspection(), nil
+	return l.internal().Inspect(ctx, rule, key)
 }
 
 // Reset forgets what a key has used and the end of its billing period, and lifts its
 // ban. What is left of its grants stays, with what running calls have reserved of them,
 // and so do the IDs of its adjustments.
 func (l *Limiter) Reset(ctx context.Context, rule *Rule, key string) error {
-	op, err := l.single(ctx, resetting, rule, key)
-	if err != nil {
-		return err
-	}
-	l.prefetcher.flush(ctx, rule, key) // what other calls have fetched meanwhile
-	l.refusals.forget(op.id)
-	l.waiters.wake(op.id)
-	l.shadowBans.lift(op.id)
-	op.degraded = true
-	return l.fallback.Apply(ctx, &Transaction{kind: resetting, ops: []operation{*op}})
+	return l.internal().Reset(ctx, rule, key)
 }
 
-func (l *Limiter) single(ctx context.Context, kind kind, rule *Rule, key string) (*operation, error) {
-	if err := rule.Validate(); err != nil {
-		return nil, err
-	}
-	l.prefetcher.flush(ctx, rule, key)
-	tx := &Transaction{kind: kind, ops: []operation{l.newOperation(Check{Rule: rule, Key: key, Cost: 1})}}
-	op := &tx.ops[0]
-	if p := l.pools.find(&op.request); p != nil && kind == resetting {
-		_ = p.report(ctx, false) // or what was spent before the reset would count after it
-	}
-	op.usage = make([]Usage, len(rule.Limits))
-	if kind == inspecting {
-		l.fallback.repayFirst(ctx, tx.ops)
-	}
-	if err := op.store.Apply(ctx, tx); err != nil {
-		return nil, &StoreError{Rule: rule, Err: err}
-	}
-	return op, nil
+// StopWaiting is for a shutdown. It fails the calls that wait, now or later, with
+// a [StoreError], and returns once their charges are given back. Other calls go on.
+func (l *Limiter) StopWaiting() {
+	l.internal().StopWaiting()
 }
 
-func (l *Limiter) newOperation(c Check) operation {
-	op := operation{request: request{
-		rule: c.Rule, limiter: l, store: cmp.Or(c.Rule.Store, l.store), cost: c.least(), running: c.spends > 0,
-		id: keyhash.Sum(c.Rule.Scope, c.Rule.Name, c.Key), valueHash: redislink.ValueHash(c.Key),
-	}}
-	switch {
-	case c.Metered && c.Rule.Shadow: // it overdraws
-		op.most = op.cost
-	case c.Metered:
-		op.most = max(min(c.Cost, maxUnits), op.cost)
-	case c.Reserve:
-		op.reserve = true
-	case c.Provisional && !c.Rule.Shadow:
-		op.reserve, op.provisional, op.callerConfirms = true, true, true
-	}
-	// A memory store fails only when it is full, and a fallback would only double its cap.
-	if _, inMemory := op.store.(*MemoryStore); c.fallsBack() && !c.Rule.Shadow && !inMemory {
-		op.seen = l.fallback.seen
-	}
-	return op
-}
-
-// markTooCostly reports whether cost can never fit, and marks the limits at fault.
-// It leaves out the limit that takes grants, of which only the store knows.
-func markTooCostly(rule *Rule, cost int64, usage []Usage) (marked bool) {
-	for i := range rule.Limits {
-		if l := &rule.Limits[i]; l.needsGrant(cost) && (!rule.takesGrants(i) || cost > l.Count+maxUnits) {
-			usage[i].Full, marked = true, true
-		}
-	}
-	return marked
-}
-
-// needsGrant reports whether only a grant can let the operation through.
-func (op *operation) needsGrant() bool {
-	return op.rule.Limits[op.rule.longest()].needsGrant(op.cost)
-}
-
-// describeTooCostly fills in the usage of a cost that is refused without the counters.
-func describeTooCostly(rule *Rule, cost int64, usage []Usage) {
-	for i := range rule.Limits {
-		usage[i] = Usage{Count: rule.Limits[i].capacity(), Full: rule.Limits[i].needsGrant(cost)}
-	}
+// Close gives the stores what they lack, so call it before closing them: prefetched units,
+// what meters have spent, settlements that an outage delayed, and what was admitted
+// during it. Its error says how much they did not get. Later calls work, and prefetch nothing.
+func (l *Limiter) Close() error {
+	return l.internal().Close()
 }

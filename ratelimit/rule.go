@@ -1,234 +1,90 @@
 package ratelimit
 
 import (
-	"errors"
-	"fmt"
-	"slices"
-	"time"
-
-	"github.com/protoguard/protoguard/internal/redislink"
+	"github.com/protoguard/protoguard/internal/count"
+	"github.com/protoguard/protoguard/internal/limiter"
 )
+
+// A Rule is a set of limits that are counted together for each key. It must not change
+// once used. To change a limit, pass a new Rule with the same Name: what a key has used
+// then stays used. Its fields are:
+//
+//	Name, Scope  string        // identify the counters; Name is required, and is legible in the store's keys
+//	Algorithm    Algorithm     // for the limits that have a Per
+//	Limits       []Limit       // one to eight, with different periods, which must all have room
+//	Wait         time.Duration // how long a call may queue for room, at most 24 hours
+//	Ban          time.Duration // refuses a key for this long from its first refused call
+//	Shadow       bool          // counts and reports, but never refuses or delays a call
+//	OnStoreError OnStoreError
+//	Store        Store         // if set, replaces the Limiter's
+//	Prefetch     int64         // how many units of a busy key the Limiter may take at once
+//
+// With a Wait of zero, only a call that running reservations keep out waits, for up to 10 seconds.
+//
+// Prefetched units are handed out with no round trip. No window admits more than its Count,
+// but a call can be refused while other Limiters hold units, which they do for up to a second.
+// Prefetch needs a FixedWindow with no Wait or Ban, and checks that are neither Reserve nor Metered.
+//
+// Every call checks its Rule. The method Validate() error lets a program fail at start-up instead.
+type Rule = limiter.Rule
+
+// A Limit allows Count units in each period. Exactly one of Per, Calendar and ResetsAt says
+// what the period is. Its fields are:
+//
+//	Count    int64          // at most 1e15; zero refuses every call that no Grant covers
+//	Per      time.Duration  // whole milliseconds, up to 3660 days
+//	Burst    int64          // a token bucket's capacity; zero means Count
+//	Exempt   bool           // lets this call past the limit, uncounted
+//	Calendar Calendar       // counts by the calendar, on the store's clock
+//	Location *time.Location // the Calendar's time zone; nil means UTC
+//	ResetsAt time.Time      // the end of the key's own billing period
+//
+// The store keeps the first ResetsAt that it is given, and resets the counter once that has
+// passed and a call brings a later one. A caller who does not know it passes time.Unix(0, 0).
+type Limit = count.Limit
+
+// NoWait as a Rule's Wait refuses at once, even a call that only running reservations keep out.
+const NoWait = limiter.NoWait
 
 // An Algorithm decides when used room comes back.
-type Algorithm uint8
+type Algorithm = count.Algorithm
 
-// The numbers are part of the stored format.
 const (
-	// FixedWindow opens a window at the first counted call, and returns all the
-	// room when it ends.
-	FixedWindow Algorithm = iota
-	// SlidingWindow admits at most Count in any span of Per. Room may come back
-	// up to Per/30 late.
-	SlidingWindow
+	// FixedWindow opens a window at the first counted call, and returns all the room when it ends.
+	FixedWindow = count.FixedWindow
+	// SlidingWindow admits at most Count in any span of Per. Room may come back up to Per/30 late.
+	SlidingWindow = count.SlidingWindow
 	// TokenBucket refills evenly, and admits up to Burst at once.
-	TokenBucket
+	TokenBucket = count.TokenBucket
 	// LeakyBucket starts calls Per/Count apart.
-	LeakyBucket
+	LeakyBucket = count.LeakyBucket
 )
 
-func (a Algorithm) isBucket() bool { return a >= TokenBucket }
+// A Calendar is a unit of the calendar, in which a limit counts in place of a Per.
+type Calendar = count.Calendar
+
+// Each period begins as the time zone's clocks show it. A week begins on Monday.
+const (
+	CalendarHour  = count.CalendarHour
+	CalendarDay   = count.CalendarDay
+	CalendarWeek  = count.CalendarWeek
+	CalendarMonth = count.CalendarMonth
+	CalendarYear  = count.CalendarYear
+)
 
 // OnStoreError says what becomes of a call whose store fails.
-type OnStoreError uint8
+type OnStoreError = limiter.OnStoreError
 
 const (
 	// OnStoreErrorDefault is OnStoreErrorRefuse for a quota, which is a rule with a Calendar
 	// or ResetsAt, or a Metered check. For any other it is OnStoreErrorLocal.
-	OnStoreErrorDefault OnStoreError = iota
+	OnStoreErrorDefault = limiter.OnStoreErrorDefault
 	// OnStoreErrorAllow admits the call uncounted.
-	OnStoreErrorAllow
+	OnStoreErrorAllow = limiter.OnStoreErrorAllow
 	// OnStoreErrorRefuse fails the call with a [StoreError].
-	OnStoreErrorRefuse
-	// OnStoreErrorLocal enforces the same limits within this process, from the usage
-	// that it last saw, and adds what it admits to the store afterwards. A store
-	// that is merely overloaded fails the call instead: see [ErrOverloaded].
-	OnStoreErrorLocal
+	OnStoreErrorRefuse = limiter.OnStoreErrorRefuse
+	// OnStoreErrorLocal enforces the same limits within this process, from the usage that it
+	// last saw, and adds what it admits to the store afterwards. A store that is merely
+	// overloaded fails the call instead: see [ErrOverloaded].
+	OnStoreErrorLocal = limiter.OnStoreErrorLocal
 )
-
-// NoWait as a Rule's Wait refuses at once even a call that only the
-// reservations of running calls keep out.
-const NoWait time.Duration = -1
-
-const (
-	maxUnits  = 1_000_000_000_000_000 // see maxExact
-	maxSpan   = 3660 * 24 * time.Hour
-	maxWait   = 24 * time.Hour
-	maxLimits = 8
-	maxChecks = 32
-)
-
-// A Rule is a set of limits that are counted together for each key. It must not
-// change once used; to change a limit, pass a new Rule with the same Name. What a
-// key has used then stays used.
-type Rule struct {
-	// Name and Scope identify the counters. Name is required, and is legible in
-	// the store's keys.
-	Name, Scope string
-	// Algorithm applies to the limits that have a Per. The others are fixed windows.
-	Algorithm Algorithm
-	// Limits, from one to eight, must all have room. No two have the same Per or
-	// Calendar, and at most one has ResetsAt.
-	Limits []Limit
-	// Wait is how long a call may queue for room, at most 24 hours. With zero,
-	// only a call kept out by running reservations waits, for up to 10 seconds.
-	Wait time.Duration
-	// Ban refuses a key for this long from the first call that a limit refuses.
-	Ban time.Duration
-	// Shadow counts and reports, but never refuses or delays a call, and stores no ban.
-	Shadow       bool
-	OnStoreError OnStoreError
-	// Store, if set, replaces the Limiter's for this rule.
-	Store Store
-	// Prefetch lets the Limiter take up to this many units of a busy key at once, and
-	// hand them out with no round trip. No window admits more than its Count, but a call
-	// can be refused while other Limiters hold units. Those go back within a second, and
-	// at [Limiter.Close]; a Reset or an Adjust takes as long to reach them.
-	//
-	// It needs a FixedWindow with no Wait or Ban, and checks that are neither Reserve nor
-	// Metered. It has no effect on a Shadow rule or in a [MemoryStore].
-	Prefetch int64
-
-	reservationWait time.Duration // replaces defaultReservationWait
-}
-
-// A Limit allows Count units in each period. Exactly one of Per, Calendar and
-// ResetsAt says what that is.
-type Limit struct {
-	// Count is at most 1e15. Zero refuses every call that no [Grant] covers.
-	Count int64
-	// Per is a whole number of milliseconds, up to 3660 days.
-	Per time.Duration
-	// Burst is a token bucket's capacity. Zero means Count.
-	Burst int64
-	// Exempt lets this call past the limit, uncounted.
-	Exempt bool
-	// Calendar counts in periods of the calendar, by the store's clock.
-	Calendar Calendar
-	// Location is the Calendar's time zone. Nil means UTC.
-	Location *time.Location
-	// ResetsAt is the end of the key's own billing period. The store keeps the first end
-	// that it is given. It resets the counter once that has passed and a call brings a
-	// later end, and until then no call queues for room. A counter that is not
-	// renewed is kept for 400 days after its end or its last charge.
-	//
-	// A caller who does not know the end passes time.Unix(0, 0), which changes nothing.
-	// An end more than 3660 days ahead counts as that.
-	ResetsAt time.Time
-}
-
-// capacity is the largest cost that can ever fit.
-func (l *Limit) capacity() int64 {
-	if l.Burst > 0 && l.Count > 0 {
-		return l.Burst
-	}
-	return l.Count
-}
-
-// Errors to test for with [errors.Is].
-var (
-	// ErrInvalid marks a rule or a cost that is out of bounds.
-	ErrInvalid = errors.New("ratelimit: invalid")
-	// ErrUnavailable marks every [StoreError].
-	ErrUnavailable = errors.New("ratelimit: store unavailable")
-	// ErrOverloaded marks a [StoreError] of a Redis that is up, but for which the
-	// call has waited too long.
-	ErrOverloaded = redislink.ErrOverloaded
-	// ErrLimited is how [Limiter.Wait] refuses.
-	ErrLimited = errors.New("ratelimit: limit reached")
-)
-
-// A StoreError reports that a rule's store failed.
-type StoreError struct {
-	Rule *Rule
-	Err  error
-}
-
-func (e *StoreError) Error() string {
-	return fmt.Sprintf("%v for rule %q: %v", ErrUnavailable, e.Rule.Name, e.Err)
-}
-
-// Unwrap returns [ErrUnavailable] and the store's error.
-func (e *StoreError) Unwrap() []error { return []error{ErrUnavailable, e.Err} }
-
-func (r *Rule) invalid(format string, args ...any) error {
-	return fmt.Errorf("%w rule %q: %s", ErrInvalid, r.Name, fmt.Sprintf(format, args...))
-}
-
-// Validate reports the first field that is out of bounds. Every call does so
-// too; Validate lets a program fail at start-up instead.
-func (r *Rule) Validate() error {
-	switch {
-	case r == nil:
-		return fmt.Errorf("%w rule: nil", ErrInvalid)
-	case r.Name == "":
-		return r.invalid("Name is empty")
-	case r.Algorithm > LeakyBucket:
-		return r.invalid("unknown Algorithm %d", r.Algorithm)
-	case r.OnStoreError > OnStoreErrorLocal:
-		return r.invalid("unknown OnStoreError %d", r.OnStoreError)
-	case len(r.Limits) == 0 || len(r.Limits) > maxLimits:
-		return r.invalid("%d Limits, want 1 to %d", len(r.Limits), maxLimits)
-	case r.Wait < NoWait || r.Wait > maxWait:
-		return r.invalid("Wait is %v, want 0 to 24h or NoWait", r.Wait)
-	case r.Ban != 0 && (r.Ban < time.Millisecond || r.Ban > maxSpan):
-		return r.invalid("Ban is %v, want 1ms to 3660 days", r.Ban)
-	}
-	for i := range r.Limits {
-		if err := r.validateLimit(i); err != nil {
-			return err
-		}
-	}
-	if r.Prefetch != 0 {
-		return r.validatePrefetch()
-	}
-	return nil
-}
-
-func (r *Rule) validateLimit(i int) error {
-	l := &r.Limits[i]
-	periods := bit(l.Per != 0) + bit(l.Calendar != 0) + bit(!l.ResetsAt.IsZero())
-	switch {
-	case l.Count < 0 || l.Count > maxUnits:
-		return r.invalid("Limits[%d].Count is %d, want 0 to 1e15", i, l.Count)
-	case l.Burst < 0 || l.Burst > maxUnits:
-		return r.invalid("Limits[%d].Burst is %d, want 0 to 1e15", i, l.Burst)
-	case l.Burst != 0 && r.algorithmOf(l) != TokenBucket:
-		return r.invalid("Limits[%d].Burst is set, but only a TokenBucket with a Per has one", i)
-	case l.Calendar > CalendarYear:
-		return r.invalid("unknown Limits[%d].Calendar %d", i, l.Calendar)
-	case l.Location != nil && l.Calendar == 0:
-		return r.invalid("Limits[%d].Location is set, but only a Calendar has one", i)
-	case periods > 1:
-		return r.invalid("Limits[%d] has more than one of Per, Calendar and ResetsAt", i)
-	case periods == 0 || l.Per < 0 || l.Per > maxSpan || l.Per%time.Millisecond != 0:
-		return r.invalid("Limits[%d].Per is %v, want whole milliseconds from 1ms to 3660 days", i, l.Per)
-	}
-	for j := range i {
-		switch other := &r.Limits[j]; {
-		case other.Per != l.Per || other.Calendar != l.Calendar:
-		case l.Per != 0:
-			return r.invalid("Limits[%d] and Limits[%d] are both per %v", j, i, l.Per)
-		case l.Calendar != 0:
-			return r.invalid("Limits[%d] and Limits[%d] have the same Calendar", j, i)
-		default:
-			return r.invalid("Limits[%d] and Limits[%d] both have ResetsAt", j, i)
-		}
-	}
-	return nil
-}
-
-// exempt returns how many of the limits let the call past.
-func (r *Rule) exempt() (n int) {
-	for i := range r.Limits {
-		if r.Limits[i].Exempt {
-			n++
-		}
-	}
-	return n
-}
-
-// decidesLike reports whether the rules give the same answers on the same state.
-func (r *Rule) decidesLike(o *Rule) bool {
-	return r == o || r.Algorithm == o.Algorithm && r.Wait == o.Wait && r.Ban == o.Ban && r.Shadow == o.Shadow &&
-		slices.Equal(r.Limits, o.Limits)
-}

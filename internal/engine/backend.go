@@ -13,6 +13,7 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/keyscheme"
 	"github.com/protoguard/protoguard/internal/engine/override"
 	"github.com/protoguard/protoguard/internal/engine/top"
+	"github.com/protoguard/protoguard/internal/limiter"
 	"github.com/protoguard/protoguard/internal/locking"
 	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/redislink"
@@ -46,7 +47,7 @@ type Backend struct {
 	Rules *policy.Set
 	Now   func() time.Time // the memory stores' clock
 
-	Limiter         *ratelimit.Limiter
+	Limiter         *limiter.Limiter
 	RateLimitStores map[string]ratelimit.Store // for a ratelimit.Rule, in which nil is the Limiter's own
 	Runners         map[string]*claims.Runner
 	Lockers         map[string]*locking.Locker
@@ -79,7 +80,7 @@ func newBackend(c *Config, set *policy.Set, standard string) *Backend {
 	} else { // a tool without Redis, whose maps lead no rule to this store
 		limits = ratelimit.NewMemoryStore(ratelimit.MemoryOptions{})
 	}
-	b.Limiter = ratelimit.New(limits, ratelimit.Options{MaxWaiters: c.MaxWaiters, MaxLocalKeys: c.MaxKeys, Now: c.Now})
+	b.Limiter = limiter.New(limits, limiter.Options{MaxWaiters: c.MaxWaiters, MaxLocalKeys: c.MaxKeys, Now: c.Now})
 	return b
 }
 
@@ -105,17 +106,11 @@ func openRedis(c *Config) (*Redis, error) {
 	if err != nil {
 		return nil, err
 	}
-	limits, err := ratelimit.NewRedisStore(link, ratelimit.RedisOptions{AllowEviction: true}) // the engine guards its quotas itself
-	if err != nil {
-		return nil, errors.Join(err, link.Close())
-	}
-	c.Stores.RateLimit[RedisStore] = limits
+	c.Stores.RateLimit[RedisStore] = limiter.NewRedisStore(link, true) // the engine guards its quotas itself
 	c.Stores.Idempotency[RedisStore] = claims.NewRedisStore(link, c.AllowEviction)
 	c.Stores.Lock[RedisStore] = locking.NewRedisStore(link, c.AllowEviction)
-	return &Redis{Link: link, Overrides: override.NewStore(link), top: top.NewRedis(link), schemes: keyscheme.NewRecord(link), limits: limits}, nil
+	return &Redis{Link: link, Overrides: override.NewStore(link), top: top.NewRedis(link), schemes: keyscheme.NewRecord(link)}, nil
 }
-
-func (r *Redis) close() error { return errors.Join(r.limits.Close(), r.Link.Close()) }
 
 // openStores gives a server its Backend: in Redis if it has one, and else in memory.
 func (e *Engine) openStores(set *policy.Set) (err error) {
@@ -130,7 +125,7 @@ func (e *Engine) openStores(set *policy.Set) (err error) {
 	if e.redis, err = openRedis(c); err != nil {
 		return err
 	}
-	e.Backend, e.Top, e.closers = newBackend(c, set, RedisStore), e.redis.top, append(e.closers, e.redis.close)
+	e.Backend, e.Top, e.closers = newBackend(c, set, RedisStore), e.redis.top, append(e.closers, e.redis.Link.Close)
 	return nil
 }
 

@@ -24,6 +24,7 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/top"
 	"github.com/protoguard/protoguard/internal/engine/watch"
 	"github.com/protoguard/protoguard/internal/ground/drain"
+	"github.com/protoguard/protoguard/internal/limiter"
 	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/redislink"
 	"github.com/protoguard/protoguard/ratelimit"
@@ -110,9 +111,7 @@ func New(c *Config, set *policy.Set) (_ *Engine, err error) {
 	if err := e.openSafeguards(); err != nil {
 		return nil, errors.Join(err, e.closeStores())
 	}
-	if err := e.startWatching(); err != nil {
-		return nil, errors.Join(fmt.Errorf("WithRedis: %w", err), e.closeStores())
-	}
+	e.startWatching()
 	return e, nil
 }
 
@@ -169,26 +168,21 @@ func (e *Engine) openSafeguards() error {
 }
 
 // startWatching opens what track_top and trials need, if the rules allow either.
-func (e *Engine) startWatching() error {
+func (e *Engine) startWatching() {
 	tracksTop := slices.ContainsFunc(e.Rules.Plans(), func(p *policy.Plan) bool {
 		return slices.ContainsFunc(p.RateLimits, func(l *policy.RateLimit) bool { return l.TrackTop })
 	})
 	if e.Watcher == nil && !tracksTop {
-		return nil
+		return
 	}
 	c := watch.Config{Top: e.Top, Telemetry: e.telemetry, CloseTimeout: e.config.CloseTimeout}
 	if e.Watcher != nil {
-		store, err := ratelimit.NewRedisStore(e.redis.Link, ratelimit.RedisOptions{AllowEviction: true})
-		if err != nil {
-			return err
-		}
-		e.closers = append(e.closers, store.Close)
+		store := limiter.NewRedisStore(e.redis.Link, true)
 		memory := ratelimit.NewMemoryStore(ratelimit.MemoryOptions{MaxKeys: e.config.MaxKeys, Now: e.config.Now})
 		c.Trials = &watch.TrialStores{Overrides: e.redis.Overrides, Redis: store, Memory: memory, Now: e.config.Now}
 	}
 	e.tracker = watch.Start(c)
 	e.closers = append(e.closers, e.tracker.Close)
-	return nil
 }
 
 // RefusalIn returns the guard's refusal that err is or wraps, or nil.

@@ -10,6 +10,7 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/telemetry"
 	"github.com/protoguard/protoguard/internal/engine/top"
 	"github.com/protoguard/protoguard/internal/ground/keyhash"
+	"github.com/protoguard/protoguard/internal/limiter"
 	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/ratelimit"
 )
@@ -38,7 +39,7 @@ type Host interface {
 	// PollOverrides has a server read the overrides now.
 	PollOverrides(ctx context.Context)
 	// ReportAdjustment tells a server's usage hooks of an operator's charge or refund.
-	ReportAdjustment(ctx context.Context, method string, l *rate.Limit, values []string, a ratelimit.Adjustment, done ratelimit.Adjusted)
+	ReportAdjustment(ctx context.Context, method string, l *rate.Limit, values []string, a limiter.Adjustment, done limiter.Adjusted)
 	// Close closes a tool's stores. A server's stay open until its Engine closes.
 	Close() error
 }
@@ -76,7 +77,7 @@ func (tool) Flush(context.Context)         {}
 func (tool) PollOverrides(context.Context) {}
 func (t tool) Close() error                { return t.backend.close() }
 
-func (tool) ReportAdjustment(context.Context, string, *rate.Limit, []string, ratelimit.Adjustment, ratelimit.Adjusted) {
+func (tool) ReportAdjustment(context.Context, string, *rate.Limit, []string, limiter.Adjustment, limiter.Adjusted) {
 }
 
 type toolOnRedis struct {
@@ -86,7 +87,7 @@ type toolOnRedis struct {
 
 func (t toolOnRedis) Redis() (*Redis, bool)  { return t.redis, true }
 func (t toolOnRedis) Top() (top.Store, bool) { return t.redis.top, true }
-func (t toolOnRedis) Close() error           { return errors.Join(t.tool.Close(), t.redis.close()) }
+func (t toolOnRedis) Close() error           { return errors.Join(t.tool.Close(), t.redis.Link.Close()) }
 
 // CompareKeys fails if the servers make a quota's keys in another way than l does.
 // An operator's grant would then reach no caller.
@@ -103,7 +104,7 @@ func (s server) Flush(ctx context.Context) {
 // ReportAdjustment sends the usage event of a charge or a refund that Limiter.Adjust has
 // made to l, for the key with these values. It does nothing for a grant, a duplicate
 // or a shadow rule.
-func (s server) ReportAdjustment(ctx context.Context, method string, l *rate.Limit, values []string, a ratelimit.Adjustment, done ratelimit.Adjusted) {
+func (s server) ReportAdjustment(ctx context.Context, method string, l *rate.Limit, values []string, a limiter.Adjustment, done limiter.Adjusted) {
 	t := s.telemetry
 	if !t.WantsUsage() || a.Kind == ratelimit.Grant || done.Duplicate || done.Units == 0 || l.Shadow {
 		return

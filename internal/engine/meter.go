@@ -13,6 +13,7 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/telemetry"
 	"github.com/protoguard/protoguard/internal/engine/watch"
 	"github.com/protoguard/protoguard/internal/ground/drain"
+	"github.com/protoguard/protoguard/internal/limiter"
 	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/ratelimit"
 )
@@ -130,7 +131,7 @@ func (c *call) draw(ctx context.Context, m *meter, units int64) error {
 		return c.storeFailed(&m.limit.Rule, err)
 	case d != nil:
 		m.tally.Reserved(d.Results[0])
-		ch := &charge{limits: []*rate.Limit{m.limit}, checks: []ratelimit.Check{{Rule: m.terms.Load().rule}}}
+		ch := &charge{limits: []*rate.Limit{m.limit}, checks: []limiter.Check{{Rule: m.terms.Load().rule}}}
 		if !d.Allowed || d.Results[0].Degraded { // the call as such was reported at its admission
 			c.reportLimits(ch, d)
 		}
@@ -186,7 +187,7 @@ func (c *call) openMeters(ch *charge) {
 		m.terms.Store(c.termsOf(ch.checks[i].Rule))
 		m.tally.Reserved(result)
 		if !m.limit.Shadow { // which never reserves again
-			m.Follow(c.newFollower(m, ch.checks[i]).current)
+			limiter.Follow(m.Meter, c.newFollower(m, ch.checks[i]).current)
 		}
 		c.metering.mu.Lock()
 		c.metering.meters = append(c.metering.meters, m)

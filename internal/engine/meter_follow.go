@@ -11,6 +11,7 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/rate"
 	"github.com/protoguard/protoguard/internal/engine/telemetry"
 	"github.com/protoguard/protoguard/internal/expr"
+	"github.com/protoguard/protoguard/internal/limiter"
 	"github.com/protoguard/protoguard/ratelimit"
 )
 
@@ -37,7 +38,7 @@ type refreshedCall struct {
 
 func (r refreshedCall) Var(name string) (string, error) { return r.vars.Var(name) }
 
-func (c *call) newFollower(m *meter, check ratelimit.Check) *follower {
+func (c *call) newFollower(m *meter, check limiter.Check) *follower {
 	f := &follower{meter: m, key: check.Key, opening: message{call: c}, rule: check.Rule}
 	if l := m.limit; l.Varies && (l.Reads.Request || l.Reads.Vars) {
 		f.opening.current = proto.Clone(c.request) // the handler may change its own

@@ -9,6 +9,7 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/telemetry"
 	"github.com/protoguard/protoguard/internal/engine/watch"
 	"github.com/protoguard/protoguard/internal/expr"
+	"github.com/protoguard/protoguard/internal/limiter"
 	"github.com/protoguard/protoguard/ratelimit"
 )
 
@@ -16,7 +17,7 @@ import (
 // checks and the decision's results have the same indexes.
 type charge struct {
 	limits   []*rate.Limit
-	checks   []ratelimit.Check
+	checks   []limiter.Check
 	decision *ratelimit.Decision // set once the call is admitted
 	costs    []int64             // of the reservations, once the outcome is known
 	bill     *bill
@@ -28,7 +29,7 @@ type charge struct {
 
 	// The slices start in these, so that a single limit allocates nothing.
 	limitSpace [1]*rate.Limit
-	checkSpace [1]ratelimit.Check
+	checkSpace [1]limiter.Check
 }
 
 func (ch *charge) granted() bool { return ch != nil && ch.decision != nil }
@@ -94,7 +95,7 @@ func (c *call) mayRefund(ch *charge) bool {
 func (c *call) confirmAdmission() {
 	for _, ch := range [...]*charge{&c.admitted, c.afterRead} {
 		if ch.granted() {
-			ch.decision.Confirm(c.Context)
+			limiter.Confirm(c.Context, ch.decision)
 			ch.watches.EndPlain()
 		}
 	}
@@ -180,7 +181,7 @@ func withoutPrefetch(rule *ratelimit.Rule) *ratelimit.Rule {
 }
 
 func (c *call) takeFailed(ctx context.Context, ch *charge, err error) error {
-	blamed := slices.IndexFunc(ch.checks, func(check ratelimit.Check) bool { return !check.Rule.Shadow })
+	blamed := slices.IndexFunc(ch.checks, func(check limiter.Check) bool { return !check.Rule.Shadow })
 	if blamed < 0 {
 		return nil
 	}
@@ -188,7 +189,7 @@ func (c *call) takeFailed(ctx context.Context, ch *charge, err error) error {
 		return c.contextError(ctx.Err())
 	}
 	if failure, ok := errors.AsType[*ratelimit.StoreError](err); ok {
-		blamed = max(blamed, slices.IndexFunc(ch.checks, func(check ratelimit.Check) bool { return check.Rule == failure.Rule }))
+		blamed = max(blamed, slices.IndexFunc(ch.checks, func(check limiter.Check) bool { return check.Rule == failure.Rule }))
 	}
 	if errors.Is(err, ratelimit.ErrInvalid) {
 		return c.evaluationFailed(&ch.limits[blamed].Rule, err)
@@ -236,7 +237,7 @@ func (c *call) evaluateCosts(ch *charge, r *Reply) {
 	ch.costs = costs
 }
 
-func isPlain(check ratelimit.Check) bool { return !check.Reserve && !check.Metered }
+func isPlain(check limiter.Check) bool { return !check.Reserve && !check.Metered }
 
 // settle ends the reservations. Those without a final cost count in full, unless
 // the handler never started.
@@ -248,7 +249,7 @@ func (c *call) settle(ch *charge, started bool) {
 		c.refund(ch) // quotas, since no rule was left to refuse the call: its key was lost or timed out
 		return
 	}
-	first := slices.IndexFunc(ch.checks, func(check ratelimit.Check) bool { return check.Reserve })
+	first := slices.IndexFunc(ch.checks, func(check limiter.Check) bool { return check.Reserve })
 	if first < 0 {
 		return
 	}

@@ -4,9 +4,9 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/protoguard/protoguard/internal/limiter"
 	"github.com/protoguard/protoguard/internal/locking"
 	"github.com/protoguard/protoguard/internal/redislink"
-	"github.com/protoguard/protoguard/ratelimit"
 )
 
 // settleAndUnlock ends the reservations and the locks, and stores a result that
@@ -32,7 +32,7 @@ func (c *call) settleAndUnlock(started bool) {
 }
 
 func (ch *charge) reserves() bool {
-	return ch.granted() && slices.ContainsFunc(ch.checks, func(check ratelimit.Check) bool { return check.Reserve })
+	return ch.granted() && slices.ContainsFunc(ch.checks, func(check limiter.Check) bool { return check.Reserve })
 }
 
 // storeAndFree stores the result, and frees the locks if one script can. unlock frees the rest.

@@ -57,7 +57,7 @@ func TestWaitingCallsShareScriptsOfBoundedLength(t *testing.T) {
 
 func TestACallerTouchesNoOtherInItsBatch(t *testing.T) {
 	eachProxied(t, func(t *testing.T, c *counter, proxy *redistest.Proxy) {
-		expect.NoError(t, c.LPush(t.Context(), c.key+"list", "x").Err())
+		expect.NoError(t, c.client.LPush(t.Context(), c.key+"list", "x").Err())
 		c.jam(t, proxy)
 		ctx, cancel := context.WithCancel(t.Context())
 		first := c.begin(t.Context(), c.call())
@@ -149,7 +149,7 @@ func TestScriptFlushAndRestartGoUnnoticed(t *testing.T) {
 	server := redistest.Start(t)
 	c := open(t, server.Client(t), redislink.Options{})
 	c.wantCount(t, 1)
-	expect.NoError(t, c.ScriptFlush(t.Context()).Err())
+	expect.NoError(t, c.client.ScriptFlush(t.Context()).Err())
 	c.wantCount(t, 2)
 	server.Restart(t)
 	c.wantCount(t, 1)

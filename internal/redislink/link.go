@@ -49,10 +49,8 @@ type Options struct {
 	RecordedPartitions bool
 }
 
-// A Link is one handle on a shared connection to Redis. It embeds the client so
-// that it can be passed through the stores' public constructors.
+// A Link is the connection to Redis that all mechanisms share.
 type Link struct {
-	redis.UniversalClient
 	*shared
 	release sync.Once
 }
@@ -61,7 +59,6 @@ type shared struct {
 	*partition.Record
 	redis     *deployment.Deployment
 	opts      Options
-	handles   atomic.Int32
 	retries   *retry.Pool
 	reporter  reporter
 	listeners listeners
@@ -81,13 +78,8 @@ type shared struct {
 	goroutines  drain.Group
 }
 
-// Open links to client without waiting for Redis. If client is itself a Link,
-// the result shares everything with it, and opts is ignored.
+// Open links to client without waiting for Redis.
 func Open(client redis.UniversalClient, opts Options) (*Link, error) {
-	if c, ok := client.(*Link); ok {
-		c.handles.Add(1)
-		return &Link{UniversalClient: c.UniversalClient, shared: c.shared}, nil
-	}
 	if opts.Timeout < 0 {
 		return nil, fmt.Errorf("the store timeout is negative: %v", opts.Timeout)
 	}
@@ -109,27 +101,26 @@ func Open(client redis.UniversalClient, opts Options) (*Link, error) {
 	s.listeners.topics = wake.Topics[string]{}
 	s.life, s.stop = context.WithCancel(context.Background())
 	s.sending, s.stopSending = context.WithCancel(context.Background())
-	s.handles.Store(1)
 	for i := range s.lanes {
 		s.lanes[i].link, s.lanes[i].index = s, uint32(i)
 	}
 	s.warming.Add(1) // until the nodes are known
 	s.discover()
 	s.goroutines.Go(s.monitor)
-	l := &Link{UniversalClient: client, shared: s}
+	l := &Link{shared: s}
 	l.openPartitions()
 	return l, nil
 }
 
-// Close releases the handle, never the user's client. The last handle waits
+// Closed returns a channel that is closed once the link has stopped retrying.
+func (l *Link) Closed() <-chan struct{} { return l.life.Done() }
+
+// Close ends the link, and leaves the user's client open. It waits
 // briefly for retries, and up to the timeout for calls in flight.
 // A goroutine that is reading from a silent server ends later, with the client's
 // own read timeout or its Close.
 func (l *Link) Close() error {
 	l.release.Do(func() {
-		if l.handles.Add(-1) > 0 {
-			return
-		}
 		// Long enough for a few probes, in case Redis is back.
 		grace, cancel := context.WithTimeout(context.Background(), l.opts.Timeout+3*probeInterval)
 		defer cancel()

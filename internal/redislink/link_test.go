@@ -39,14 +39,11 @@ func TestNamesCannotPassForOthersOrChooseASlot(t *testing.T) {
 	}
 }
 
-func TestTheLastHandleClosesTheLinkButNotTheClient(t *testing.T) {
+func TestCloseEndsTheLinkButNotTheClient(t *testing.T) {
 	client := redistest.Shared(t, "miniredis").Client(t)
 	c := open(t, client, redislink.Options{})
-	second, err := redislink.Open(c.Link, redislink.Options{})
-	expect.NoError(t, err)
-	expect.NoError(t, errors.Join(c.Close(), c.Close()))
 	c.wantCount(t, 1)
-	expect.NoError(t, second.Close())
+	expect.NoError(t, errors.Join(c.Close(), c.Close()))
 	if _, err := c.add(t.Context(), c.key); !errors.Is(err, redislink.ErrNotSent) {
 		t.Errorf("after Close: %v", err)
 	}

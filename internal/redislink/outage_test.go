@@ -140,7 +140,7 @@ func TestDurableCallsNeedTheirReplicas(t *testing.T) {
 				_, err := c.Run(t.Context(), durable)
 				return err == nil
 			})
-			expect.NoError(t, c.Del(t.Context(), c.key).Err())
+			expect.NoError(t, c.client.Del(t.Context(), c.key).Err())
 
 			deployment.replica(c.key).Stop(t)
 			durable.Late = func(reply []string) { late <- reply }

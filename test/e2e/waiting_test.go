@@ -32,7 +32,10 @@ func TestQueueIsInOrderAcrossReplicas(t *testing.T) {
 			})
 			begin := time.Now()
 			for i := range calls {
+				// One round trip finds the limit full, and a second takes the place.
+				before := p.scripts()
 				result := p.enqueue(t, i, "Buy", &rig.Request{N: int64(i)})
+				expect.Await(t, "the call's place", func() bool { return p.scripts() == before+2 || len(starts[i]) > 0 })
 				pending = append(pending, func() {
 					if result().Is(rig.OK).Outcome != rig.OK {
 						return
@@ -44,7 +47,8 @@ func TestQueueIsInOrderAcrossReplicas(t *testing.T) {
 					}
 				})
 			}
-			pending = append(pending, func() { expect.Equal(t, algorithm+": round trips", p.scripts(), calls) })
+			placed := p.scripts()
+			pending = append(pending, func() { expect.Equal(t, algorithm+": round trips while the calls waited", p.scripts()-placed, 0) })
 		}
 		for _, check := range pending {
 			check()

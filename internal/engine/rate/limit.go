@@ -12,6 +12,7 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/safeguard"
 	"github.com/protoguard/protoguard/internal/expr"
 	"github.com/protoguard/protoguard/internal/ground/duration"
+	"github.com/protoguard/protoguard/internal/limiter"
 	"github.com/protoguard/protoguard/internal/policy"
 	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
 	"github.com/protoguard/protoguard/ratelimit"
@@ -91,7 +92,7 @@ func Bind(plan *policy.Plan, r *policy.RateLimit, store ratelimit.Store) *Limit 
 
 // Check returns the call's request to the limiter, unless the rule does not apply
 // to it. With an error, the check's Rule still says whether it is a shadow.
-func (l *Limit) Check(call expr.Call, overrides override.Set) (check ratelimit.Check, applies bool, err error) {
+func (l *Limit) Check(call expr.Call, overrides override.Set) (check limiter.Check, applies bool, err error) {
 	if check, applies, err = l.Counter(call, overrides); applies {
 		check.Cost, err = l.Cost(call)
 	}
@@ -99,7 +100,7 @@ func (l *Limit) Check(call expr.Call, overrides override.Set) (check ratelimit.C
 }
 
 // Counter is Check without the cost.
-func (l *Limit) Counter(call expr.Call, overrides override.Set) (check ratelimit.Check, applies bool, err error) {
+func (l *Limit) Counter(call expr.Call, overrides override.Set) (check limiter.Check, applies bool, err error) {
 	o := overrides.Everyone
 	if IsOff(o) && len(overrides.ByKey) == 0 {
 		return check, false, nil

@@ -13,7 +13,7 @@ import (
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/trace"
 
-	"github.com/protoguard/protoguard/ratelimit"
+	"github.com/protoguard/protoguard/internal/limiter"
 )
 
 // A Decision is one rule's verdict. interceptor.Decision documents its fields.
@@ -125,7 +125,7 @@ func (t *Reporter) Tried(method, rule, result, reason string) {
 }
 
 // Prefetched counts an event of the limiter. A shared rule has no method.
-func (t *Reporter) Prefetched(e ratelimit.PrefetchEvent) {
+func (t *Reporter) Prefetched(e limiter.PrefetchEvent) {
 	ctx := context.Background()
 	s := t.scopes.seriesOf(attribute.String("method", e.Rule.Scope), attribute.String("rule", e.Rule.Name))
 	switch {

@@ -12,6 +12,7 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/top"
 	"github.com/protoguard/protoguard/internal/expr"
 	"github.com/protoguard/protoguard/internal/ground/drain"
+	"github.com/protoguard/protoguard/internal/limiter"
 	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/redislink"
 	"github.com/protoguard/protoguard/ratelimit"
@@ -37,7 +38,7 @@ type TrialStores struct {
 type trials struct {
 	stores    TrialStores
 	telemetry *telemetry.Reporter
-	limiter   func() *ratelimit.Limiter
+	limiter   func() *limiter.Limiter
 	slots     chan struct{}
 
 	mu      sync.Mutex
@@ -49,7 +50,7 @@ func newTrials(stores TrialStores, reporter *telemetry.Reporter) *trials {
 	return &trials{
 		stores:    stores,
 		telemetry: reporter,
-		limiter:   sync.OnceValue(func() *ratelimit.Limiter { return ratelimit.New(stores.Redis, ratelimit.Options{Now: stores.Now}) }),
+		limiter:   sync.OnceValue(func() *limiter.Limiter { return limiter.New(stores.Redis, limiter.Options{Now: stores.Now}) }),
 		slots:     make(chan struct{}, maxJudging),
 		judging:   &drain.Group{},
 		tallies:   map[override.Run]override.Tally{},
@@ -106,7 +107,7 @@ func (t *trials) judge(w *Watch, units int64) {
 }
 
 func (t *trials) decide(w *Watch, units int64) (_ ratelimit.Verdict, ok bool) {
-	ctx, check := context.Background(), ratelimit.Check{Rule: w.candidate, Key: w.key, Cost: w.cost, Reserve: w.reserved}
+	ctx, check := context.Background(), limiter.Check{Rule: w.candidate, Key: w.key, Cost: w.cost, Reserve: w.reserved}
 	d, err := t.limiter().Take(ctx, check) // which refuses a nil rule
 	if err != nil || d.Results[0].Degraded {
 		return 0, false

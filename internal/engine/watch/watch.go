@@ -8,6 +8,7 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/telemetry"
 	"github.com/protoguard/protoguard/internal/engine/top"
 	"github.com/protoguard/protoguard/internal/expr"
+	"github.com/protoguard/protoguard/internal/limiter"
 	"github.com/protoguard/protoguard/ratelimit"
 )
 
@@ -38,7 +39,7 @@ type subject struct {
 }
 
 // Watch returns a Watch on a check of l, or nil if operators have no use for one.
-func (t *Tracker) Watch(method string, l *rate.Limit, check ratelimit.Check, overrides override.Set, input expr.Call) *Watch {
+func (t *Tracker) Watch(method string, l *rate.Limit, check limiter.Check, overrides override.Set, input expr.Call) *Watch {
 	var trial *override.Override
 	if overrides.HasTrials() {
 		trial = overrides.TrialFor(override.HashKey(l.Name, check.Key))
@@ -79,7 +80,7 @@ func (l *List) Of(index int) *Watch {
 
 // Decided takes the limiter's decision on checks, which is nil if the limiter has failed.
 // The watches of a refused call end here.
-func (l *List) Decided(checks []ratelimit.Check, d *ratelimit.Decision) {
+func (l *List) Decided(checks []limiter.Check, d *ratelimit.Decision) {
 	for w := l.first; w != nil; w = w.next {
 		if d == nil {
 			if w.trial != nil {
@@ -98,7 +99,7 @@ func (l *List) Decided(checks []ratelimit.Check, d *ratelimit.Decision) {
 	}
 }
 
-func refusedByAnother(checks []ratelimit.Check, d *ratelimit.Decision, index int) bool {
+func refusedByAnother(checks []limiter.Check, d *ratelimit.Decision, index int) bool {
 	for i, result := range d.Results {
 		if i != index && result.Verdict != ratelimit.Allowed && !checks[i].Rule.Shadow {
 			return true
@@ -117,7 +118,7 @@ func (l *List) EndPlain() {
 }
 
 // EndReserved ends the watches of the reservations among checks. costs has the final cost of each.
-func (l *List) EndReserved(checks []ratelimit.Check, costs []int64) {
+func (l *List) EndReserved(checks []limiter.Check, costs []int64) {
 	for i, check := range checks {
 		if check.Reserve {
 			l.Of(i).end(costs[0])

@@ -1,9 +1,0 @@
-package ratelimit
-
-import (
-	"testing"
-
-	"github.com/protoguard/protoguard/internal/testing/redistest"
-)
-
-func TestMain(m *testing.M) { redistest.Main(m) }
