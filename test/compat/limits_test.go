@@ -120,7 +120,7 @@ func limitCases(r release) map[string]limitCase {
 		"Grants":         {since: second, rule: monthly, write: grants(6), left: 6, retryAfter: restOfMonth},
 		"GrantsInUse":    {since: second, rule: billing, write: grants(9), left: 3, retryAfter: restOfBilling},
 		"GrantsOnWindow": {since: second, rule: `limit: {count: 4 per: "1d"}`, write: grants(2), left: 10, retryAfter: day},
-		"Metered":        {since: second, rule: `limit: {count: 7 calendar: CALENDAR_MONTH} metered: true cost: "7"`, write: reserve},
+		"Metered":        {since: second, rule: `limit: {count: 7 calendar: CALENDAR_MONTH} metered: true cost: "7" wait: "0s"`, write: reserve},
 		"Adjusted": {since: second, rule: monthly, retryAfter: restOfMonth, write: func(d, _ *driver, method string) {
 			d.admin(nil, "Charge", quota(method), charged)
 			d.admin(nil, "Refund", quota(method), refunded)

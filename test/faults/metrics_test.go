@@ -30,7 +30,8 @@ func TestAnOutageShowsInTheMetricsOfALargeAPI(t *testing.T) {
 		options = append(options, metric.WithReader(reader))
 	}
 	server := redistest.Start(t)
-	r := start(t, server.Client(t), methods, done, interceptor.WithMeterProvider(metric.NewMeterProvider(options...)))
+	r := start(t, server.Client(t), methods, done, interceptor.WithMeterProvider(metric.NewMeterProvider(options...)),
+		interceptor.WithStoreTimeout(storeTimeout)) // Close waits that long to repay the fallback's counts
 	callAll := func() {
 		for name := range methods {
 			expect.Equal(t, name, r.Direct(t.Context(), name, id(1)).Outcome, rig.OK)
