@@ -36,6 +36,7 @@ func newFaultyLink(t *testing.T) *faultyLink {
 	t.Cleanup(func() { _ = store.Close() })
 	f := &faultyLink{proxy, t, ratelimit.New(store, ratelimit.Options{}), ratelimit.New(newRedisStore(t, endpoint.Client(t), namespace), ratelimit.Options{})}
 	f.awaitRedis(true)
+	takeWhenUp(t, f.lim, ratelimit.Check{Rule: named("probe", yearly(1, 0))}) // a quota's first call asks whether Redis evicts
 	return f
 }
 

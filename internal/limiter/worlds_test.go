@@ -172,7 +172,7 @@ func newTestOp(rule *Rule, key string, cost int64) operation {
 func cloneBatch(batch []*Transaction) []*Transaction {
 	clones := make([]*Transaction, len(batch))
 	for i, tx := range batch {
-		clones[i] = &Transaction{kind: tx.kind, ops: slices.Clone(tx.ops)}
+		clones[i] = &Transaction{kind: tx.kind, change: tx.change, ops: slices.Clone(tx.ops)}
 		for j := range tx.ops {
 			clones[i].ops[j].Usage = make([]count.Usage, len(tx.ops[j].Usage))
 			if h := tx.ops[j].hold; h != nil {
