@@ -94,7 +94,6 @@ type Redis struct {
 
 	top     top.Store
 	schemes *keyscheme.Record
-	limits  io.Closer
 }
 
 // openRedis links to c.Redis, and adds its three stores to c.Stores. They share the

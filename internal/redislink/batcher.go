@@ -42,7 +42,7 @@ type Route struct {
 // A Batcher sends whatever operations are waiting in one round trip. It has no
 // timer: a lone operation leaves at once.
 type Batcher[Op any] struct {
-	link    *shared
+	link    *Link
 	program *program
 }
 
@@ -74,7 +74,7 @@ func NewBatcher[Op any](link *Link, p Program[Op]) *Batcher[Op] {
 	if p.Resolve {
 		life = longReceiptLife
 	}
-	return &Batcher[Op]{link: link.shared, program: &program{script: newScript(p.Lua, life), encode: encode, late: late, resolve: p.Resolve}}
+	return &Batcher[Op]{link: link, program: &program{script: newScript(p.Lua, life), encode: encode, late: late, resolve: p.Resolve}}
 }
 
 // Do runs op. After an error op may still be written to, so the caller must leave
@@ -114,17 +114,17 @@ func sinceEpoch() time.Duration { return time.Since(epoch) }
 const firstPause, lastPause = 2 * time.Millisecond, 50 * time.Millisecond
 
 // MaxWait is the longest that a call waits for its turn.
-func (s *shared) MaxWait() time.Duration { return queueTimeouts * s.opts.Timeout }
+func (l *Link) MaxWait() time.Duration { return queueTimeouts * l.opts.Timeout }
 
-func (s *shared) do(ctx context.Context, p *program, op any, route Route) error {
+func (l *Link) do(ctx context.Context, p *program, op any, route Route) error {
 	if err := ctx.Err(); err != nil {
 		return notSent(err)
 	}
 	now := sinceEpoch()
-	maxWait := s.MaxWait()
+	maxWait := l.MaxWait()
 	if deadline, ok := ctx.Deadline(); ok { // early enough for the caller to hear why
 		left := deadline.Sub(epoch) - now
-		maxWait = min(maxWait, left-left/10-s.tick())
+		maxWait = min(maxWait, left-left/10-l.tick())
 	}
 	expires := now + maxWait
 
@@ -132,7 +132,7 @@ func (s *shared) do(ctx context.Context, p *program, op any, route Route) error 
 		j := jobs.Get().(*job) // the pool holds nothing else
 		j.Route, j.program, j.op, j.queued, j.expires, j.requeued = route, p, op, now, expires, false
 		j.decided.Store(false)
-		err := s.lanes[s.slotNodes[route.Slot].Load()].run(ctx, j)
+		err := l.lanes[l.slotNodes[route.Slot].Load()].run(ctx, j)
 		if err == nil { // otherwise a sender may still hold the job
 			j.op = nil
 			jobs.Put(j)
@@ -141,7 +141,7 @@ func (s *shared) do(ctx context.Context, p *program, op any, route Route) error 
 		// Waiting here keeps a slot's trouble out of the lane.
 		if !errors.Is(err, errMigrating) || sinceEpoch()+pause > expires {
 			if errors.Is(err, ErrOverloaded) {
-				s.reporter.shed(err)
+				l.reporter.shed(err)
 			}
 			return err
 		}

@@ -85,24 +85,24 @@ func (c *command) cmd(ctx context.Context) once {
 }
 
 // send runs the flight's commands, in one round trip for each node.
-func (s *shared) send(f *flight) {
-	switch d := s.redis; {
+func (l *Link) send(f *flight) {
+	switch d := l.redis; {
 	case f.class == large && d.Single != nil && !d.Wrapped: // the client's timeouts ignore size
-		s.exchange(s.sending, d.Single.WithTimeout(s.allowance(f)), f.commands)
+		l.exchange(l.sending, d.Single.WithTimeout(l.allowance(f)), f.commands)
 	case !slices.ContainsFunc(f.commands, func(c *command) bool { return c.durable }) || !d.RoutesByKey():
-		s.exchange(s.sending, d.Client, f.commands)
+		l.exchange(l.sending, d.Client, f.commands)
 	case d.Cluster != nil:
-		s.sendToMasters(f)
+		l.sendToMasters(f)
 	default:
-		s.sendToHiddenMaster(f)
+		l.sendToHiddenMaster(f)
 	}
 }
 
 // sendToHiddenMaster is sendToMasters for a hidden client. A lane's commands share a
 // master, unless slots have just moved. Redis then redirects some, and their callers ask again.
-func (s *shared) sendToHiddenMaster(f *flight) {
-	err := s.redis.OnMaster(s.sending, f.commands[0].slot, func(master deployment.Conn) error {
-		s.exchange(s.sending, master, f.commands)
+func (l *Link) sendToHiddenMaster(f *flight) {
+	err := l.redis.OnMaster(l.sending, f.commands[0].slot, func(master deployment.Conn) error {
+		l.exchange(l.sending, master, f.commands)
 		return nil
 	})
 	for _, c := range f.commands {
@@ -111,20 +111,20 @@ func (s *shared) sendToHiddenMaster(f *flight) {
 }
 
 // sendToMasters picks each command's master, since the WAIT behind it has no key to be routed by.
-func (s *shared) sendToMasters(f *flight) {
+func (l *Link) sendToMasters(f *flight) {
 	byMaster := map[*redis.Client][]*command{}
 	for _, c := range f.commands {
 		var master *redis.Client
-		if master, c.err = s.redis.Node(s.sending, c.slot); c.err == nil {
+		if master, c.err = l.redis.Node(l.sending, c.slot); c.err == nil {
 			byMaster[master] = append(byMaster[master], c)
 		}
 	}
 	for master, commands := range byMaster {
-		s.exchange(s.sending, master, commands)
+		l.exchange(l.sending, master, commands)
 	}
 }
 
-func (s *shared) exchange(ctx context.Context, client deployment.Conn, commands []*command) {
+func (l *Link) exchange(ctx context.Context, client deployment.Conn, commands []*command) {
 	if c := commands[0]; len(commands) == 1 && !c.durable {
 		cmd := c.cmd(ctx)
 		if c.err = client.Process(ctx, cmd); c.err == nil {
@@ -139,7 +139,7 @@ func (s *shared) exchange(ctx context.Context, client deployment.Conn, commands 
 	}
 	var wait *redis.Cmd
 	if durable {
-		wait = pipe.Do(ctx, "wait", s.opts.Replicas, s.replicaWait().Milliseconds())
+		wait = pipe.Do(ctx, "wait", l.opts.Replicas, l.replicaWait().Milliseconds())
 	}
 	_, firstErr := pipe.Exec(ctx)
 
@@ -147,8 +147,8 @@ func (s *shared) exchange(ctx context.Context, client deployment.Conn, commands 
 	if wait != nil {
 		if n, err := wait.Int(); err != nil {
 			unacknowledged = fmt.Errorf("waiting for replicas: %w", err)
-		} else if n < s.opts.Replicas {
-			unacknowledged = fmt.Errorf("%d of %d replicas acknowledged the write", n, s.opts.Replicas)
+		} else if n < l.opts.Replicas {
+			unacknowledged = fmt.Errorf("%d of %d replicas acknowledged the write", n, l.opts.Replicas)
 		}
 	}
 	for i, c := range commands {
@@ -161,4 +161,4 @@ func (s *shared) exchange(ctx context.Context, client deployment.Conn, commands 
 }
 
 // replicaWait is how long Redis waits for its replicas.
-func (s *shared) replicaWait() time.Duration { return max(s.opts.Timeout*3/4, time.Millisecond) }
+func (l *Link) replicaWait() time.Duration { return max(l.opts.Timeout*3/4, time.Millisecond) }

@@ -32,23 +32,23 @@ const (
 )
 
 // tell reports the fate of a job whose caller got an error.
-func (s *shared) tell(j *job, fate Fate) {
+func (l *Link) tell(j *job, fate Fate) {
 	if fate == Ran || j.program.resolve {
-		s.goroutines.Go(func() { j.program.late(j, fate) })
+		l.goroutines.Go(func() { j.program.late(j, fate) })
 	}
 }
 
 // resolve reads the receipt of a command that may have run, for as long as it takes
 // Redis to answer, and tells the program what became of each job.
-func (s *shared) resolve(c *command) {
+func (l *Link) resolve(c *command) {
 	fate, began := Unknown, c.jobs[0].queued
 	tell := func(context.Context, bool) {
 		for _, j := range c.jobs {
-			s.tell(j, fate)
+			l.tell(j, fate)
 		}
 	}
 	task := retry.Task{For: longReceiptLife, MaxPause: probeInterval, End: tell, Try: func(ctx context.Context) bool {
-		reply, err := s.askReceipt(ctx, c)
+		reply, err := l.askReceipt(ctx, c)
 		switch {
 		case err != nil:
 			return errors.Is(err, ErrClosed)
@@ -59,13 +59,13 @@ func (s *shared) resolve(c *command) {
 		}
 		return true
 	}}
-	if !s.retries.Go(maxRetries, task) {
-		tell(s.life, false)
+	if !l.retries.Go(maxRetries, task) {
+		tell(l.life, false)
 	}
 }
 
-func (s *shared) askReceipt(ctx context.Context, c *command) (string, error) {
-	if err := s.lanes[s.slotNodes[c.slot].Load()].refusal(); err != nil {
+func (l *Link) askReceipt(ctx context.Context, c *command) (string, error) {
+	if err := l.lanes[l.slotNodes[c.slot].Load()].refusal(); err != nil {
 		return "", err
 	}
 	type answer struct {
@@ -74,7 +74,7 @@ func (s *shared) askReceipt(ctx context.Context, c *command) (string, error) {
 	}
 	answered := make(chan answer, 1) // go-redis's reads ignore ctx, and Close must not wait for them
 	go func() {
-		reply, err := s.redis.Client.Eval(ctx, doubtLua, []string{c.receipt}, string(c.number[:]), longReceiptLife.Milliseconds()).Text()
+		reply, err := l.redis.Client.Eval(ctx, doubtLua, []string{c.receipt}, string(c.number[:]), longReceiptLife.Milliseconds()).Text()
 		answered <- answer{reply, err}
 	}()
 	select {

@@ -32,13 +32,13 @@ type evictionWatch struct {
 
 // CheckEviction fails with [ErrEvicts] while some master is seen to evict keys. Only
 // the first calls wait for Redis, and they fail as [Link.Await] does.
-func (s *shared) CheckEviction(ctx context.Context) error {
-	w := &s.eviction
+func (l *Link) CheckEviction(ctx context.Context) error {
+	w := &l.eviction
 	if !w.looked.Load() {
-		if err := s.Await(ctx); err != nil {
+		if err := l.Await(ctx); err != nil {
 			return err
 		}
-		w.start.Do(s.watchEviction)
+		w.start.Do(l.watchEviction)
 		select {
 		case <-w.firstLook.Done():
 			w.looked.Store(true)
@@ -69,12 +69,12 @@ func OpenUnlessEvicting(client redis.UniversalClient, opts Options, allowEvictio
 	return l, nil
 }
 
-func (s *shared) watchEviction() {
-	firstLook, looked := s.Briefly()
-	s.eviction.firstLook = firstLook
-	s.goroutines.Go(func() {
-		for again := true; again; again = retry.Sleep(s.life, evictionPoll) {
-			s.lookForEviction()
+func (l *Link) watchEviction() {
+	firstLook, looked := l.Briefly()
+	l.eviction.firstLook = firstLook
+	l.goroutines.Go(func() {
+		for again := true; again; again = retry.Sleep(l.life, evictionPoll) {
+			l.lookForEviction()
 			looked()
 		}
 	})
@@ -82,38 +82,38 @@ func (s *shared) watchEviction() {
 
 // lookForEviction refuses as soon as one master evicts, though another may be silent.
 // Only an answer from all of them ends a refusal.
-func (s *shared) lookForEviction() {
+func (l *Link) lookForEviction() {
 	var found atomic.Bool
-	err := s.readMemorySettings(func(m memorySettings) {
+	err := l.readMemorySettings(func(m memorySettings) {
 		if !m.evicts() {
 			return
 		}
 		found.Store(true)
 		refusal := m.refusal()
-		if s.eviction.refusal.Swap(&refusal) == nil {
-			s.opts.Logger.Error("protoguard: calls with idempotency, a lock or a quota are refused", "error", refusal)
+		if l.eviction.refusal.Swap(&refusal) == nil {
+			l.opts.Logger.Error("protoguard: calls with idempotency, a lock or a quota are refused", "error", refusal)
 		}
 	})
-	if err == nil && !found.Load() && s.eviction.refusal.Swap(nil) != nil {
-		s.opts.Logger.Info("protoguard: Redis no longer evicts keys")
+	if err == nil && !found.Load() && l.eviction.refusal.Swap(nil) != nil {
+		l.opts.Logger.Info("protoguard: Redis no longer evicts keys")
 	}
 }
 
 // warnOfEviction also serves plain rate limits, which are never refused for it. It asks
 // until Redis has answered.
-func (s *shared) warnOfEviction() {
+func (l *Link) warnOfEviction() {
 	var once sync.Once
-	for again := true; again; again = retry.Sleep(s.life, monitorInterval) {
-		err := s.readMemorySettings(func(m memorySettings) {
+	for again := true; again; again = retry.Sleep(l.life, monitorInterval) {
+		err := l.readMemorySettings(func(m memorySettings) {
 			if m.policy != "" && m.policy != noEviction {
 				once.Do(func() {
-					s.opts.Logger.Warn("protoguard: Redis may evict live limits, idempotency records and locks; "+
+					l.opts.Logger.Warn("protoguard: Redis may evict live limits, idempotency records and locks; "+
 						"set maxmemory-policy to noeviction", "policy", m.policy)
 				})
 			}
 		})
 		if redis.IsPermissionError(err) {
-			s.opts.Logger.Warn("protoguard: cannot see whether Redis evicts keys; add +info to the user's ACL", "error", err)
+			l.opts.Logger.Warn("protoguard: cannot see whether Redis evicts keys; add +info to the user's ACL", "error", err)
 		}
 		if err == nil || failure.IsReply(err) {
 			return
@@ -144,7 +144,7 @@ func (m memorySettings) refusal() error {
 
 // readMemorySettings visits all masters at once. It reads INFO, because hosted services
 // disable CONFIG, and one section at a time, as Redis 6.2 needs.
-func (s *shared) readMemorySettings(visit func(memorySettings)) error {
+func (l *Link) readMemorySettings(visit func(memorySettings)) error {
 	read := func(ctx context.Context, node deployment.Conn) error {
 		memory := redis.NewInfoCmd(ctx, "info", "memory")
 		if err := node.Process(ctx, memory); err != nil {
@@ -160,9 +160,9 @@ func (s *shared) readMemorySettings(visit func(memorySettings)) error {
 		visit(m)
 		return err
 	}
-	err := s.redis.ForEachMaster(s.life, read)
-	if s.redis.Cluster == nil && s.redis.RoutesByKey() && redis.IsPermissionError(err) { // WATCH is denied, and any one node is better than none
-		return read(s.life, s.redis.Client)
+	err := l.redis.ForEachMaster(l.life, read)
+	if l.redis.Cluster == nil && l.redis.RoutesByKey() && redis.IsPermissionError(err) { // WATCH is denied, and any one node is better than none
+		return read(l.life, l.redis.Client)
 	}
 	return err
 }

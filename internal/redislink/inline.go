@@ -31,7 +31,7 @@ type pin struct {
 	inUse, expired bool
 }
 
-func (s *shared) inlineTimeout() time.Duration { return min(maxInlineTimeout, s.opts.Timeout/8) }
+func (l *Link) inlineTimeout() time.Duration { return min(maxInlineTimeout, l.opts.Timeout/8) }
 
 // canPin reports whether a client that has connected has a connection to spare, and will keep to its
 // timeout. A server's maintenance notice replaces that by a long one, and only a context's deadline then holds.

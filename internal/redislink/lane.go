@@ -11,7 +11,7 @@ import (
 // A lane is the way to one node, for every mechanism. It queues jobs, hands them
 // to senders, and has a watchdog that says when the node is down.
 type lane struct {
-	link  *shared
+	link  *Link
 	index uint32
 	down  atomic.Pointer[error] // the breaker: calls fail with this at once
 

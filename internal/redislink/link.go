@@ -51,11 +51,6 @@ type Options struct {
 
 // A Link is the connection to Redis that all mechanisms share.
 type Link struct {
-	*shared
-	release sync.Once
-}
-
-type shared struct {
 	*partition.Record
 	redis     *deployment.Deployment
 	opts      Options
@@ -76,6 +71,7 @@ type shared struct {
 	sending     context.Context // of the calls' commands; ends when Close stops waiting
 	stopSending context.CancelFunc
 	goroutines  drain.Group
+	closeOnce   sync.Once
 }
 
 // Open links to client without waiting for Redis.
@@ -96,18 +92,17 @@ func Open(client redis.UniversalClient, opts Options) (*Link, error) {
 		return nil, err
 	}
 
-	s := &shared{redis: d, opts: opts, retries: retry.NewPool()}
-	s.reporter.logger = opts.Logger
-	s.listeners.topics = wake.Topics[string]{}
-	s.life, s.stop = context.WithCancel(context.Background())
-	s.sending, s.stopSending = context.WithCancel(context.Background())
-	for i := range s.lanes {
-		s.lanes[i].link, s.lanes[i].index = s, uint32(i)
+	l := &Link{redis: d, opts: opts, retries: retry.NewPool()}
+	l.reporter.logger = opts.Logger
+	l.listeners.topics = wake.Topics[string]{}
+	l.life, l.stop = context.WithCancel(context.Background())
+	l.sending, l.stopSending = context.WithCancel(context.Background())
+	for i := range l.lanes {
+		l.lanes[i].link, l.lanes[i].index = l, uint32(i)
 	}
-	s.warming.Add(1) // until the nodes are known
-	s.discover()
-	s.goroutines.Go(s.monitor)
-	l := &Link{shared: s}
+	l.warming.Add(1) // until the nodes are known
+	l.discover()
+	l.goroutines.Go(l.monitor)
 	l.openPartitions()
 	return l, nil
 }
@@ -120,7 +115,7 @@ func (l *Link) Closed() <-chan struct{} { return l.life.Done() }
 // A goroutine that is reading from a silent server ends later, with the client's
 // own read timeout or its Close.
 func (l *Link) Close() error {
-	l.release.Do(func() {
+	l.closeOnce.Do(func() {
 		// Long enough for a few probes, in case Redis is back.
 		grace, cancel := context.WithTimeout(context.Background(), l.opts.Timeout+3*probeInterval)
 		defer cancel()
@@ -141,29 +136,29 @@ func (l *Link) Close() error {
 
 // Briefly returns the context for a check at start-up, which must not keep a server
 // from starting while Redis is away.
-func (s *shared) Briefly() (context.Context, context.CancelFunc) {
-	return context.WithTimeout(s.life, min(handshakeTrips*s.opts.Timeout, maxJoinWait))
+func (l *Link) Briefly() (context.Context, context.CancelFunc) {
+	return context.WithTimeout(l.life, min(handshakeTrips*l.opts.Timeout, maxJoinWait))
 }
 
 // Replicas returns how many replicas must acknowledge a durable call.
-func (s *shared) Replicas() int { return s.opts.Replicas }
+func (l *Link) Replicas() int { return l.opts.Replicas }
 
 // Logger returns the logger in force.
-func (s *shared) Logger() *slog.Logger { return s.opts.Logger }
+func (l *Link) Logger() *slog.Logger { return l.opts.Logger }
 
 // Namespace returns the namespace as the user gave it.
-func (s *shared) Namespace() string { return s.redis.Namespace.Name() }
+func (l *Link) Namespace() string { return l.redis.Namespace.Name() }
 
 // Prefix returns "<namespace>:<kind>:<name>:", with the name escaped.
-func (s *shared) Prefix(kind, name string) string { return s.redis.Namespace.Prefix(kind, name) }
+func (l *Link) Prefix(kind, name string) string { return l.redis.Namespace.Prefix(kind, name) }
 
 // SettingKey returns the key of something that a namespace has once. All lie in one slot.
-func (s *shared) SettingKey(name string) string { return s.redis.Namespace.SettingKey(name) }
+func (l *Link) SettingKey(name string) string { return l.redis.Namespace.SettingKey(name) }
 
 // Key returns the Prefix followed by the id.
-func (s *shared) Key(kind, name string, id keyhash.ID) string {
+func (l *Link) Key(kind, name string, id keyhash.ID) string {
 	key := make([]byte, 0, 96)
-	for _, part := range [...]string{string(s.redis.Namespace), kind, url.QueryEscape(name)} {
+	for _, part := range [...]string{string(l.redis.Namespace), kind, url.QueryEscape(name)} {
 		key = append(append(key, part...), ':')
 	}
 	return string(id.Append(key))

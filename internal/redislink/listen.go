@@ -20,17 +20,17 @@ type listeners struct {
 // Listen delivers the payloads that scripts pass to notify for topic, until stop
 // is called. Delivery is lossy, so poll slowly too. An empty payload follows each
 // (re)subscription, when something may have been missed.
-func (s *shared) Listen(topic string) (wake <-chan string, stop func()) {
-	w := &s.listeners
+func (l *Link) Listen(topic string) (wake <-chan string, stop func()) {
+	w := &l.listeners
 	// Deferred, so that the first listener gets the first subscription's empty payload.
-	defer w.subscribe.Do(func() { s.goroutines.Go(s.relay) })
+	defer w.subscribe.Do(func() { l.goroutines.Go(l.relay) })
 	return w.topics.Listen(&w.mu, topic)
 }
 
-func (s *shared) relay() {
-	sub := s.redis.Client.Subscribe(s.life, s.redis.Namespace.Channel())
-	context.AfterFunc(s.life, func() { _ = sub.Close() })
-	w := &s.listeners
+func (l *Link) relay() {
+	sub := l.redis.Client.Subscribe(l.life, l.redis.Namespace.Channel())
+	context.AfterFunc(l.life, func() { _ = sub.Close() })
+	w := &l.listeners
 	for event := range sub.ChannelWithSubscriptions() {
 		w.mu.Lock()
 		if message, ok := event.(*redis.Message); ok {

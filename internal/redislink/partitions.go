@@ -38,13 +38,13 @@ func (l *Link) openPartitions() {
 
 // Join makes the link a server's. If it is set to use partitions, Join waits briefly
 // for the record, and fails if that disagrees. Otherwise the calls find out.
-func (s *shared) Join() error {
-	if s.Serve(); s.opts.Partitions == 0 {
+func (l *Link) Join() error {
+	if l.Serve(); l.opts.Partitions == 0 {
 		return nil
 	}
-	ctx, cancel := s.Briefly()
+	ctx, cancel := l.Briefly()
 	defer cancel()
-	_, err := s.Partitioning(ctx)
+	_, err := l.Partitioning(ctx)
 	return partition.Mismatch(err)
 }
 
@@ -75,7 +75,7 @@ func (p *Procedure) runInPartition(ctx context.Context, call Call) ([]string, er
 }
 
 // place returns the call with tags on its keys, once they have moved there.
-func (s *shared) place(ctx context.Context, p *Partitioning, call Call) (Call, error) {
+func (l *Link) place(ctx context.Context, p *Partitioning, call Call) (Call, error) {
 	keys := call.Keys
 	call.Keys, call.thenKeys = p.Tagged(keys), p.Tagged(call.thenKeys)
 	if p.Move == nil {
@@ -83,7 +83,7 @@ func (s *shared) place(ctx context.Context, p *Partitioning, call Call) (Call, e
 	}
 	call.Then = nil // or its keys would have to move too, though it may not run
 	for i, previous := range p.Move.Tagged(keys) {
-		if err := s.MoveKey(ctx, p.Move, previous, call.Keys[i], true); err != nil {
+		if err := l.MoveKey(ctx, p.Move, previous, call.Keys[i], true); err != nil {
 			return Call{}, err
 		}
 	}

@@ -41,22 +41,22 @@ func (l *lane) sendProbe() {
 	})
 }
 
-func (s *shared) writeReceipt(f *flight, slot int) error {
-	r := s.newReceipts()
-	cmd := redis.NewStringCmd(s.life, "eval", probeScript.source, 1, r.key(slot), &serial{text: r.next(), flight: f})
+func (l *Link) writeReceipt(f *flight, slot int) error {
+	r := l.newReceipts()
+	cmd := redis.NewStringCmd(l.life, "eval", probeScript.source, 1, r.key(slot), &serial{text: r.next(), flight: f})
 	cmd.SetFirstKeyPos(argKeys)
-	node, err := s.redis.Node(s.life, slot)
+	node, err := l.redis.Node(l.life, slot)
 	switch {
 	case err != nil:
-	case node == nil || s.redis.Wrapped:
-		if err = s.redis.Client.Process(s.life, cmd); err == nil {
+	case node == nil || l.redis.Wrapped:
+		if err = l.redis.Client.Process(l.life, cmd); err == nil {
 			err = cmd.Err()
 		}
 	default: // each dead connection in the pool would take the client's read timeout to find
-		err = node.WithTimeout(2*s.opts.Timeout).Process(s.life, once{cmd})
+		err = node.WithTimeout(2*l.opts.Timeout).Process(l.life, once{cmd})
 	}
 	if err != nil {
-		s.redis.ReloadLayout(s.life)
+		l.redis.ReloadLayout(l.life)
 	}
 	if failure.IsMigration(err) { // the node has answered, and only this slot is elsewhere
 		return nil

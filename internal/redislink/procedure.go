@@ -35,7 +35,7 @@ const maxCallWidth = 4096
 
 // A Procedure is a script written for one call, and run for many at once.
 type Procedure struct {
-	link    *shared
+	link    *Link
 	batcher *Batcher[*invocation]
 	lua     string
 	pairs   sync.Map // for followedBy
@@ -84,7 +84,7 @@ type invocation struct {
 // prelude.lua defines, and return true as well for [Sequel.IfGranted].
 func (l *Link) NewProcedure(lua string) *Procedure {
 	channel := l.redis.Namespace.Channel()
-	return &Procedure{link: l.shared, lua: lua, batcher: NewBatcher(l, Program[*invocation]{
+	return &Procedure{link: l, lua: lua, batcher: NewBatcher(l, Program[*invocation]{
 		Lua: "local MOVED = '" + Moved + "'\n" + preludeLua + "\n" + lua + "\n" + procedureLua,
 		Encode: func(calls []*invocation, keys []string, args []any) ([]string, []any) {
 			shape := make([]byte, 0, 5*len(calls))
@@ -142,8 +142,8 @@ func (p *Procedure) run(ctx context.Context, call Call) ([]string, error) {
 	return p.send(ctx, call)
 }
 
-func (s *shared) allIn(slot int, keys []string) bool {
-	return !slices.ContainsFunc(keys, func(key string) bool { return s.Slot(key) != slot })
+func (l *Link) allIn(slot int, keys []string) bool {
+	return !slices.ContainsFunc(keys, func(key string) bool { return l.Slot(key) != slot })
 }
 
 func (p *Procedure) send(ctx context.Context, call Call) ([]string, error) {

@@ -25,13 +25,13 @@ const (
 	classCount
 )
 
-func (s *shared) classOf(j *job) class {
+func (l *Link) classOf(j *job) class {
 	switch {
 	case j.program == nil:
 		return unrouted
 	case j.Bytes >= largeValue:
 		return large
-	case j.Durable && s.opts.Replicas > 0:
+	case j.Durable && l.opts.Replicas > 0:
 		return durable
 	default:
 		return small

@@ -17,12 +17,12 @@ type Observer interface {
 }
 
 // Observe replaces the link's Observer.
-func (s *shared) Observe(o Observer) { s.reporter.observer.Store(&o) }
+func (l *Link) Observe(o Observer) { l.reporter.observer.Store(&o) }
 
 // QueueDepth returns how many operations are waiting to be sent.
-func (s *shared) QueueDepth() (n int) {
-	for i := range s.lanes {
-		n += s.lanes[i].depth()
+func (l *Link) QueueDepth() (n int) {
+	for i := range l.lanes {
+		n += l.lanes[i].depth()
 	}
 	return n
 }

@@ -26,13 +26,13 @@ func newScript(lua string, receiptLife time.Duration) *script {
 // flight, so one key in each slot is enough to recognise every duplicate, and Redis
 // holds receipts for each sender rather than for each call.
 type receipts struct {
-	link   *shared
+	link   *Link
 	base   string
 	serial int64
 }
 
-func (s *shared) newReceipts() *receipts {
-	return &receipts{link: s, base: s.redis.Namespace.NewReceiptKey()}
+func (l *Link) newReceipts() *receipts {
+	return &receipts{link: l, base: l.redis.Namespace.NewReceiptKey()}
 }
 
 func (r *receipts) key(slot int) string { return r.link.redis.InSlot(r.base, slot) }

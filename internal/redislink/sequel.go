@@ -117,7 +117,7 @@ func (p *Procedure) followedBy(next *Procedure) *Procedure {
 			second = scoped(next.lua)
 		}
 		lua := "local first = " + scoped(p.lua) + "\nlocal second = " + second + "\n" + sequelLua
-		both, _ = p.pairs.LoadOrStore(next, (&Link{shared: p.link}).NewProcedure(lua))
+		both, _ = p.pairs.LoadOrStore(next, p.link.NewProcedure(lua))
 	}
 	return both.(*Procedure) // the map holds nothing else
 }

@@ -36,8 +36,8 @@ type watchdog struct {
 	breaker
 }
 
-func (s *shared) tick() time.Duration {
-	return min(max(s.opts.Timeout/8, time.Millisecond), 50*time.Millisecond)
+func (l *Link) tick() time.Duration {
+	return min(max(l.opts.Timeout/8, time.Millisecond), 50*time.Millisecond)
 }
 
 // The caller of startWatching and of answered holds l.mu.
@@ -137,10 +137,10 @@ func (l *lane) connectionOverdue() bool {
 }
 
 // allowance is how long a flight may take once it is written.
-func (s *shared) allowance(f *flight) time.Duration {
-	d := s.opts.Timeout + time.Duration(f.weight)*timePerWeight + time.Duration(f.bytes)*allowancePerByte
-	if f.class != small && s.opts.Replicas > 0 {
-		d += s.replicaWait() + redisTick
+func (l *Link) allowance(f *flight) time.Duration {
+	d := l.opts.Timeout + time.Duration(f.weight)*timePerWeight + time.Duration(f.bytes)*allowancePerByte
+	if f.class != small && l.opts.Replicas > 0 {
+		d += l.replicaWait() + redisTick
 	}
 	return d
 }

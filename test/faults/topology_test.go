@@ -145,3 +145,15 @@ func TestAMultiDBClientIsWarnedOf(t *testing.T) {
 		t.Errorf("the log: %q", logged.lines())
 	}
 }
+
+func TestEveryMasterIsAskedAboutEvictionThroughAnAutoPipeliner(t *testing.T) {
+	t.Parallel()
+	cluster := redistest.StartCluster(t)
+	for shard := range 3 {
+		master := cluster.Master(shard).Client(t)
+		expect.NoError(t, master.ConfigSet(t.Context(), "maxmemory", "1gb").Err())
+		expect.NoError(t, master.ConfigSet(t.Context(), "maxmemory-policy", "volatile-lru").Err())
+		wantNoStart(t, wrappers["auto-pipelined"](t, cluster.Client(t)), everyMechanism, nil, "evicts keys")
+		expect.NoError(t, master.ConfigSet(t.Context(), "maxmemory-policy", "noeviction").Err())
+	}
+}
