@@ -9,6 +9,8 @@ const (
 	GrantingUntilUsed
 	Charging
 	Refunding
+	Revoking
+	Resetting
 )
 
 // ApplyAdjustment changes the key by the operation's final cost, and describes it as inspect does.
