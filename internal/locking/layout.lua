@@ -112,6 +112,10 @@ local function save(lock)
     end
   end
   local last = redis.call('ZREVRANGEBYLEX', lock.key, '(e!', '[e ', 'LIMIT', '0', '1')[1]
-  local expiry = math.max(last and numberOf(last) or 0, lock.token + LINGER, lock.now)
-  redis.call('PEXPIRE', lock.key, int(math.ceil((expiry - lock.now) / 1000) + 1))
+  local expiry = math.max(last and numberOf(last) or 0, lock.token + LINGER)
+  if expiry > lock.now then
+    redis.call('PEXPIRE', lock.key, int(math.ceil((expiry - lock.now) / 1000) + 1))
+  else -- miniredis would let an expiry of 1 ms strike in the middle of the next script
+    redis.call('DEL', lock.key)
+  end
 end
