@@ -104,6 +104,14 @@ linters:
             - github.com/protoguard/protoguard/lock
             - github.com/redis/go-redis/
             - golang.org/x/sync/
+        ledger:
+          files: ["**/ledger/ledger.go", "**/internal/journal/**", "!$test"]
+          list-mode: strict
+          allow:
+            - $gostd
+            - github.com/protoguard/protoguard/internal/count
+            - github.com/protoguard/protoguard/internal/ground/
+            - github.com/protoguard/protoguard/internal/journal
         mechanisms-inside:
           files: ["**/internal/limiter/**", "**/internal/claims/**", "**/internal/locking/**", "!$test"]
           deny:
@@ -144,6 +152,7 @@ linters:
             - github.com/protoguard/protoguard/internal/engine/
             - github.com/protoguard/protoguard/internal/expr$
             - github.com/protoguard/protoguard/internal/ground/
+            - github.com/protoguard/protoguard/internal/journal
             - github.com/protoguard/protoguard/internal/limiter
             - github.com/protoguard/protoguard/internal/locking
             - github.com/protoguard/protoguard/internal/policy$

@@ -19,6 +19,7 @@ func TestTransitiveImports(t *testing.T) {
 		"ratelimit":         stores,
 		"idempotency":       stores,
 		"lock":              stores,
+		"ledger":            append([]string{"github.com/jackc", "github.com/redis"}, stores...),
 		"internal/policy":   {"github.com/redis", module + "ratelimit", module + "idempotency", module + "lock"},
 		"adapter/connectv1": {"connectrpc.com/connect/v2", "github.com/grpc-ecosystem/grpc-gateway"},
 		"adapter/nethttp":   {"connectrpc.com", "github.com/grpc-ecosystem/grpc-gateway"},

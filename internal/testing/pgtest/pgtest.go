@@ -28,11 +28,33 @@ const Driver = "pgx"
 type Server struct {
 	addr      string
 	databases atomic.Int32
+	daemon    *proctest.Daemon
+	launch    func(testing.TB) *proctest.Daemon
 }
 
 // Start starts a server that ends with the test. That takes a second or two, so
 // share one among subtests.
 func Start(t testing.TB) *Server {
+	t.Helper()
+	return start(t, "-F", "-c", "shared_buffers=16MB")
+}
+
+// StartDurable is Start with PostgreSQL's own defaults, under which a commit waits for the disk.
+func StartDurable(t testing.TB) *Server {
+	t.Helper()
+	return start(t)
+}
+
+// Stop shuts the server down at once, as a crash would.
+func (s *Server) Stop() { s.daemon.Stop() }
+
+// Restart starts a stopped server again, with its data and address.
+func (s *Server) Restart(t testing.TB) {
+	t.Helper()
+	s.daemon = s.launch(t)
+}
+
+func start(t testing.TB, settings ...string) *Server {
 	t.Helper()
 	bin, err := binaries()
 	proctest.Require(t, err)
@@ -49,13 +71,16 @@ func Start(t testing.TB) *Server {
 
 	port := proctest.Port(t)
 	s := &Server{addr: proctest.Address(port)}
-	server := exec.Command(filepath.Join(bin, "postgres"),
-		"-D", data, "-h", proctest.Loopback, "-p", strconv.Itoa(port), "-k", "", "-F", "-c", "shared_buffers=16MB")
-	server.Dir, server.SysProcAttr = dir, owner
-	db := Open(t, s.url("postgres"))
-	defer db.Close()
-	daemon := proctest.StartDaemon(t, server, dir, syscall.SIGQUIT, db.PingContext) // an immediate shutdown
-	t.Cleanup(daemon.Stop)
+	s.launch = func(t testing.TB) *proctest.Daemon {
+		server := exec.Command(filepath.Join(bin, "postgres"),
+			append([]string{"-D", data, "-h", proctest.Loopback, "-p", strconv.Itoa(port), "-k", ""}, settings...)...)
+		server.Dir, server.SysProcAttr = dir, owner
+		db := Open(t, s.url("postgres"))
+		defer db.Close()
+		return proctest.StartDaemon(t, server, dir, syscall.SIGQUIT, db.PingContext) // an immediate shutdown
+	}
+	s.Restart(t)
+	t.Cleanup(s.Stop)
 	return s
 }
 
