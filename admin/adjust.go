@@ -73,14 +73,13 @@ func (a *Admin) adjust(ctx context.Context, t Target, kind ratelimit.AdjustmentK
 		return Adjusted{}, unavailable(err)
 	}
 	adjustment := limiter.Adjustment{ID: change.ID, Kind: kind, Units: change.Units, UntilUsed: change.UntilUsed}
-	done, err := c.limiter.Adjust(ctx, c.rule(), c.key, adjustment)
+	done, err := c.books.Adjust(ctx, c.target(t), adjustment)
 	switch {
 	case errors.Is(err, ratelimit.ErrInvalid):
 		return Adjusted{}, fail(ErrInvalid, "%w", err)
 	case err != nil:
 		return Adjusted{}, unavailable(err)
 	}
-	a.host().ReportAdjustment(ctx, c.usage.Methods[0], c.limit, t.Key, adjustment, done)
 	return Adjusted{Duplicate: done.Duplicate, Units: done.Units, Usage: c.usageOf(done.Result)}, nil
 }
 

@@ -5,10 +5,10 @@ import (
 	"slices"
 	"time"
 
+	"github.com/protoguard/protoguard/internal/engine/billing"
 	"github.com/protoguard/protoguard/internal/engine/override"
 	"github.com/protoguard/protoguard/internal/engine/rate"
 	"github.com/protoguard/protoguard/internal/ground/duration"
-	"github.com/protoguard/protoguard/internal/limiter"
 	"github.com/protoguard/protoguard/ratelimit"
 )
 
@@ -71,7 +71,7 @@ func (a *Admin) Usage(ctx context.Context, t Target) ([]Usage, error) {
 	}
 	usages := make([]Usage, len(counters))
 	for i, c := range counters {
-		if usages[i], err = c.read(ctx); err != nil {
+		if usages[i], err = c.read(ctx, t); err != nil {
 			return nil, unavailable(err)
 		}
 	}
@@ -87,10 +87,10 @@ func (a *Admin) Reset(ctx context.Context, t Target) ([]Usage, error) {
 	}
 	usages := make([]Usage, len(counters))
 	for i, c := range counters {
-		usages[i], _ = c.read(ctx) // a reset is the cure for a damaged value
+		usages[i], _ = c.read(ctx, t) // a reset is the cure for a damaged value
 	}
 	for _, c := range counters {
-		if err := c.limiter.Reset(ctx, c.limit.Bound, c.key); err != nil {
+		if err := c.books.Reset(ctx, c.target(t)); err != nil {
 			return nil, unavailable(err)
 		}
 	}
@@ -99,7 +99,7 @@ func (a *Admin) Reset(ctx context.Context, t Target) ([]Usage, error) {
 
 // A counter is the state of one key, and the override under which it is judged.
 type counter struct {
-	limiter  *limiter.Limiter
+	books    *billing.Books
 	limit    *rate.Limit
 	key      string
 	override *override.Override
@@ -130,7 +130,7 @@ func (a *Admin) findCounters(ctx context.Context, t Target) ([]*counter, error) 
 			return m.rule.Shared && c.limit.Shared && c.key == m.key && c.override == o && c.limit.Ban == m.rule.Ban
 		})
 		if i < 0 {
-			c := &counter{limiter: a.backend().Limiter, limit: rate.Bind(m.plan, m.rule, store), key: m.key, override: o}
+			c := &counter{books: a.backend().Books, limit: rate.Bind(m.plan, m.rule, store), key: m.key, override: o}
 			c.now = a.storeTime(inForce)
 			c.usage = Usage{Rule: m.rule.Name, Enforced: !c.limit.Under(o).Shadow && (o == nil || !o.Off), Limits: []LimitUsage{}}
 			if o != nil {
@@ -171,8 +171,14 @@ func (c *counter) rule() *ratelimit.Rule {
 	return &rule
 }
 
-func (c *counter) read(ctx context.Context) (Usage, error) {
-	result, err := c.limiter.Inspect(ctx, c.rule(), c.key)
+// target has no values for a raw key.
+func (c *counter) target(t Target) billing.Target {
+	values, _ := c.limit.KeyValuesFromText(t.Key...) // findCounters has checked them
+	return billing.Target{Method: c.usage.Methods[0], Limit: c.limit, Rule: c.rule(), Key: c.key, Values: values}
+}
+
+func (c *counter) read(ctx context.Context, t Target) (Usage, error) {
+	result, err := c.books.Inspect(ctx, c.target(t))
 	if err != nil {
 		return c.usage, err
 	}

@@ -62,6 +62,9 @@ type Quota struct {
 	// PeriodEnd is when the period or the fixed window ends, by the store's clock.
 	// It is zero for other algorithms, and in the past while a renewal is overdue.
 	PeriodEnd time.Time
+	// Overage is the part of Used that was served under overage_from, and OverageLeft how
+	// much more may be. Remaining does not include that.
+	Overage, OverageLeft int64
 }
 
 // Quotas returns the limits that admitted the call whose handler has ctx, the

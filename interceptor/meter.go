@@ -17,11 +17,25 @@ import (
 // was misused: the method has no such metered rule, units is negative, or ctx is not
 // that of a running handler.
 //
-// Each new reservation is under the current override. Once the call's resets_at has
-// passed, it also evaluates the rule's limits again, with fresh variables.
+// While a call spends, its rule's limits are evaluated again about once a second, with fresh
+// variables and overrides. So a change of plan, or a block, reaches a running stream.
 //
 // Spend succeeds if the rule does not apply to the call, or is a shadow rule. It also
 // works after the client has left, so that finished work can still be charged.
 func Spend(ctx context.Context, rule string, units int64) error {
 	return engine.Spend(ctx, rule, units)
+}
+
+// SpendAll is [Spend] on several metered rules at once, such as an organisation's budget and its
+// project's. It spends from all of them or from none.
+func SpendAll(ctx context.Context, units map[string]int64) error {
+	return engine.SpendAll(ctx, units)
+}
+
+// RecordUsage charges metered rules for units that have been used already, such as those that a
+// model reports after it has answered. It charges them even beyond the budget, which then refuses
+// later calls, and even while the store is down. It fails only where [Spend] would report misuse,
+// or after the Guard has closed.
+func RecordUsage(ctx context.Context, units map[string]int64) error {
+	return engine.RecordUsage(ctx, units)
 }

@@ -12,7 +12,7 @@ type AdjustmentKind = limiter.AdjustmentKind
 
 const (
 	// Grant lets the key use units beyond the limit's Count. The Count is used first,
-	// then grants that end with the period, then those that last.
+	// and then the grant that ends soonest.
 	Grant = limiter.Grant
 	// Charge counts units as used now, whether or not there is room.
 	Charge = limiter.Charge
@@ -20,6 +20,10 @@ const (
 	// reserved, however long ago. So it cannot return the reservation of a Reserve
 	// check whose process crashed, but a Grant makes up for one. Units that a grant paid for go back to it.
 	Refund = limiter.Refund
+	// Revoke takes away what is left of the Grant with the same ID, and has no Units. A key tells
+	// up to 32 unspent grants apart. Past that it merges those that end closest together, which can
+	// then no longer be revoked.
+	Revoke = limiter.Revoke
 )
 
 // An Adjustment is a credit or a correction for one key.
@@ -34,6 +38,8 @@ type Adjustment struct {
 	// last charge. Any other ends with the period or, if it is made after a limit's
 	// ResetsAt has passed, with the one that follows.
 	UntilUsed bool
+	// Expires, in place of UntilUsed, ends a Grant at that time, whatever the period.
+	Expires time.Time
 }
 
 // Adjusted is the outcome of [Limiter.Adjust].
@@ -45,6 +51,8 @@ type Adjusted struct {
 	// Units is by how much the use fell or rose, or the grants grew. It is less than
 	// asked for where a Refund found less to give back, and zero for a duplicate.
 	Units int64
+	// Overage is the part of a Refund that had been overage.
+	Overage int64
 	// PeriodEnd and Time are as in a [FinalCharge], and zero for a duplicate.
 	PeriodEnd, Time time.Time
 }

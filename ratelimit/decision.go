@@ -60,6 +60,8 @@ const (
 //	Full      bool          // this limit had no room for the call
 //	PeriodEnd time.Time     // of a fixed window or a period, in UTC; zero if there is none
 //	Granted   int64         // what is left of the key's grants
+//
+//	Overage, OverageLeft int64 // the part of Used that is overage, and how much more may be; not in Remaining
 type Usage = count.Usage
 
 // A Meter charges a running call for what it spends. It holds units ahead of its spending,
@@ -84,6 +86,7 @@ type Meter = limiter.Meter
 //
 //	Check     int       // the index of the check that it comes from
 //	Units     int64
+//	Overage   int64     // the part of Units that neither the count nor a grant paid for
 //	PeriodEnd time.Time // of the rule's longest limit
 //	Time      time.Time // when the store counted the units, by its clock
 type FinalCharge = limiter.FinalCharge

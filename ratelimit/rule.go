@@ -38,8 +38,10 @@ type Rule = limiter.Rule
 //	Calendar Calendar       // counts by the calendar, on the store's clock
 //	Location *time.Location // the Calendar's time zone; nil means UTC
 //	ResetsAt time.Time      // the end of the key's own billing period
+//	StartsAt time.Time      // its start; a later one opens a new period at once
+//	Overage  int64          // units beyond Count and the grants; for the longest limit, if it has a period
 //
-// The store keeps the first ResetsAt that it is given, and resets the counter once that has
+// The store keeps the earliest ResetsAt that is still to come, and resets the counter once that has
 // passed and a call brings a later one. A caller who does not know it passes time.Unix(0, 0).
 type Limit = count.Limit
 

@@ -73,6 +73,11 @@ func NewMemoryStore(opts MemoryOptions) *MemoryStore {
 //
 // Apply reads the values of tx.Keys, passes them to tx.Run, and makes the writes that Run
 // returns, all as one atomic change. It needs to know nothing about algorithms.
+//
+// Apply gets the caller's context, and no timeout of the Limiter's: give it one of your own. An
+// error must mean that nothing was written. If a reply can be lost, find out before you return,
+// or the call stays charged although it failed, and a fallback counts it again. A settlement
+// that fails before Run is sent again. One that fails later is counted in the error of Close.
 type Store = limiter.Store
 
 // A Transaction is one change to the counters of one call. Its methods are:

@@ -13,13 +13,15 @@ const (
 	Resetting
 )
 
-// ApplyAdjustment changes the key by the operation's final cost, and describes it as inspect does.
-func (s *State) ApplyAdjustment(op *Op, change Change, clock int64) {
+// ApplyAdjustment changes the key, and describes it as Inspect does.
+func (s *State) ApplyAdjustment(op *Op, a *Adjustment, clock int64) {
 	s.Age(op.Rule, clock)
 	op.Counted = s.counting(op.Rule) // a refund may close the window, and a charge open it
-	if op.Moved = s.adjust(op.Rule, change, op.Final); op.Counted.PeriodEnd == 0 {
+	before := s.paidCount(op.Rule, op.Rule.Longest())
+	if op.Moved = s.adjust(op.Rule, a); op.Counted.PeriodEnd == 0 {
 		op.Counted = s.counting(op.Rule)
 	}
+	op.Taken = before - s.paidCount(op.Rule, op.Rule.Longest())
 	s.Inspect(op, clock)
 }
 
@@ -45,33 +47,25 @@ func (s *State) Reset(clock int64, keepGrants bool) {
 		return
 	}
 	if g.restore(g.heldDrawn); g.left()+g.formerDrawn > 0 {
-		s.grants = &grants{
+		s.grants = &grants{lots: g.lots, grantSums: grantSums{
 			ending: g.ending, lasting: g.lasting, late: g.late, endsAt: g.endsAt,
 			formerDrawn: g.formerDrawn, formerRoom: g.formerRoom, formerEnd: g.formerEnd, countPlusOne: g.countPlusOne,
-		}
+		}}
 	}
 }
 
 // adjust applies an adjustment, and returns how many of its units took effect.
-func (s *State) adjust(rule *Rule, change Change, units int64) int64 {
+func (s *State) adjust(rule *Rule, a *Adjustment) int64 {
 	s.Changed = true
-	longest := rule.Longest()
-	c := &s.counters[longest]
-	if change == Granting || change == GrantingUntilUsed {
-		if s.grants == nil {
-			s.grants = &grants{}
-		}
-		g := s.grants
-		units = max(min(units, MaxUnits-g.total()), 0)
-		if g.overdrawn = 0; change == GrantingUntilUsed {
-			g.lasting += units
-		} else {
-			g.ending, g.late = g.ending+units, min(g.late+units, MaxUnits) // late only counts while overdue
-		}
-		s.updateGrants(rule)
-		return units
+	switch a.Change {
+	case Granting, GrantingUntilUsed, Revoking:
+		return s.adjustGrants(rule, a)
+	case Resetting:
+		s.Reset(s.Now-s.Skew, true)
+		return 0
 	}
-
+	longest, change, units := rule.Longest(), a.Change, a.Units
+	c := &s.counters[longest]
 	before := c.used
 	for i := range s.counters {
 		switch {
@@ -83,8 +77,9 @@ func (s *State) adjust(rule *Rule, change Change, units int64) int64 {
 		}
 	}
 	if change == Refunding {
-		if s.grants != nil && rule.TakesGrants(longest) {
-			s.grants.giveBack(before-c.used, MaxUsed)
+		if overage := s.unmarkOverage(before - c.used); s.grants != nil && rule.TakesGrants(longest) {
+			s.grants.giveBack(before-c.used-overage, MaxUsed)
+			s.grants.shareOut(s.at)
 			s.updateGrants(rule)
 		}
 		return before - c.used
@@ -94,6 +89,19 @@ func (s *State) adjust(rule *Rule, change Change, units int64) int64 {
 		s.updateGrants(rule)
 	}
 	return c.used - before
+}
+
+func (s *State) adjustGrants(rule *Rule, a *Adjustment) (units int64) {
+	if s.grants == nil {
+		s.grants = &grants{}
+	}
+	if a.Change == Revoking {
+		units = s.grants.revoke(a.Grant, s.at)
+	} else {
+		units = s.grants.grant(a, s.at)
+	}
+	s.updateGrants(rule)
+	return units
 }
 
 // followsLongest reports whether counter i is a follower that is nearer in length

@@ -8,10 +8,12 @@ import (
 // The script learns of an operation from these records, in the encoding of format.go:
 //
 //	LIMIT       for each limit of its rule: the kind, role, length and capacity; then a bucket's
-//	            rate, or the times between which a period may begin, and end at the latter
+//	            rate, or the times between which a period may begin, and end at the latter; then
+//	            a billing period's start, and the overage
+//	BALANCE     for a key in a ledger: its latest adjustment; its latest period's start, end and use
 //	SETTLEMENT  when settling: the charge's time; its units, and those that go back; the
 //	            reserved units; the units to add; the end of the charge's period
-//	REPORT      for a meter: the owner; its three totals; the most to take; the basis's end
+//	REPORT      for a meter: the owner; its four totals; the most to take; the basis's end
 
 // What the script can do to a key.
 const (
@@ -26,10 +28,19 @@ const (
 // What a limit does with a call.
 const roleExempt, roleCounts, roleTakesGrants = 0, 1, 2
 
-// AppendOp appends the record that the action needs, if any.
+// AppendOp appends the records that the action needs, if any.
 func AppendOp(out []byte, op *Op, action byte) []byte {
+	if b := op.Balance; b != nil {
+		var latest PeriodUse
+		for _, use := range b.Use {
+			if use.Start > latest.Start || use.Start == latest.Start && use.End > latest.End {
+				latest = use
+			}
+		}
+		out = AppendNumbers(out, b.Seq, latest.Start, latest.End, max(latest.Units, 0))
+	}
 	if h := op.Hold; h != nil {
-		return AppendNumbers(out, h.Owner, h.Taken, h.Released, h.Spent, op.Most, h.Basis.firstEnd)
+		return AppendNumbers(out, h.Owner, h.Taken, h.Released, h.Spent, h.Overage, op.Most, h.Basis.firstEnd)
 	}
 	if action != ActionSettle {
 		return out
@@ -81,7 +92,7 @@ func (e *Encoder) appendLimit(out []byte, rule *Rule, i int, now int64) []byte {
 		to = l.resetsAt()
 		from = max(to-MaxSpan.Microseconds()+Millisecond, 0)
 	}
-	return AppendNumbers(append(out, counterKind(algorithm, l.period()), role), l.length(), l.capacity(), from, to)
+	return AppendNumbers(append(out, counterKind(algorithm, l.period()), role), l.length(), l.capacity(), from, to, l.startsAt(), l.Overage)
 }
 
 func (e *Encoder) periodAt(l *Limit, now int64) (start, end int64) {

@@ -53,6 +53,8 @@ type counter struct {
 	// followsUntil is set on a counter that another version of the rule has
 	// replaced, as reshape.go explains. By then all its own charges have ended.
 	followsUntil int64
+	// seenPlusOne is one more than the capacity that a call last brought, or zero if none has.
+	seenPlusOne int64
 }
 
 // mulDiv divides a*b+add by c without overflow. The quotient stops at maxQuotient.

@@ -9,15 +9,17 @@ import "slices"
 type Debt struct {
 	local *State
 	known State
+	// Final says that running calls will not settle in time, so that their reservations are owed.
+	Final bool
 }
 
-// NewDebt follows a state that restore has set, or an empty one.
+// NewDebt follows a state that Recall has set, or an empty one.
 func NewDebt(local *State) *Debt { return &Debt{local: local, known: *local.clone()} }
 
-// Restore sets s to a key as its store showed it at a time, by a clock that is skew ahead of
+// Recall sets s to a key as its store showed it at a time, by a clock that is skew ahead of
 // ours. It leaves out free places, which the store may give away. Reservations become plain
 // charges, since nothing here waits for their end.
-func (s *State) Restore(value string, at, skew int64) {
+func (s *State) Recall(value string, at, skew int64) {
 	_ = s.Decode(value, at) // it has been decoded before
 	s.Skew, s.freePlaces = skew, nil
 	for i := range s.counters {
@@ -96,7 +98,7 @@ func (d *Debt) toLimits(rule *Rule, clock int64) (owed [MaxLimits]sumOwed, open 
 	open = local.at > now || slices.ContainsFunc(local.holds, func(h hold) bool { return h.leaseEnd > now && d.known.holdOf(h.owner) < 0 })
 	for i := range rule.Limits {
 		c := &local.counters[i]
-		held := c.held(now)
+		held := c.reserved() * bit(!d.Final)
 		open = open || held > 0
 		owed[i].units = min(max(c.used-held-d.known.counters[i].used, 0), MaxUnits)
 		if c.ends > 0 && owed[i].units > 0 {

@@ -2,6 +2,7 @@ package count
 
 import (
 	"math"
+	"slices"
 	"time"
 )
 
@@ -25,6 +26,8 @@ type Usage struct {
 	PeriodEnd time.Time
 	// Granted is what is left of the key's grants.
 	Granted int64
+	// Overage is the part of Used that is overage, and OverageLeft how much more may be. Remaining leaves that out.
+	Overage, OverageLeft int64
 }
 
 // setDelay works out how long the evaluated operation must wait. It counts from the
@@ -77,7 +80,7 @@ func (s *State) Describe(op *Op) {
 	if op.Hold != nil {
 		op.Hold.View = s.viewOf(rule, op.Hold.Owner)
 	}
-	if op.Charged {
+	if s.itemize(op); op.Charged {
 		from = op.StartAt
 		s.noteCharge(op)
 	}
@@ -100,7 +103,11 @@ func (s *State) Describe(op *Op) {
 		if u.Used += onHold; c.used > 0 || len(c.entries) > 0 {
 			u.Reset = duration(c.resetAt(s.at) - from)
 		}
-		u.Remaining = max(s.capacity(rule, i)-c.used-onHold, 0)
+		room, overageLeft := s.capacity(rule, i)-c.used-onHold, s.overageLeft(rule, i)
+		u.Remaining, u.OverageLeft = max(room-overageLeft, 0), max(min(room, overageLeft), 0)
+		if s.billing != nil && rule.TakesGrants(i) {
+			u.Overage = s.billing.overage
+		}
 		u.Granted = min(u.Granted, u.Remaining)
 		if c.algorithm == LeakyBucket {
 			u.Remaining = min(u.Count, 1)
@@ -128,8 +135,8 @@ func (s *State) noteCharge(op *Op) {
 	if op.Moved, op.PeriodEnd = 0, 0; c.period != 0 || g != nil {
 		op.PeriodEnd = c.periodEnd()
 	}
-	if g != nil && !l.Exempt && op.Hold == nil {
-		op.Moved = max(min(op.Cost, c.used-l.Count, g.drawnEnding+g.drawnLasting), 0)
+	if g != nil && !l.Exempt && op.Hold == nil && c.used-g.drawnEnding-g.drawnLasting >= s.paidCount(op.Rule, longest) {
+		op.Moved = max(min(op.Cost, c.used-s.paidCount(op.Rule, longest), g.drawnEnding+g.drawnLasting), 0)
 	}
 }
 
@@ -137,6 +144,10 @@ func (s *State) noteCharge(op *Op) {
 func (s *State) Inspect(op *Op, clock int64) {
 	s = s.clone()
 	now := clock + s.Skew
+	if op.RecallsCounts {
+		s.refresh(op.Rule, now, false)
+		op = &Op{Rule: s.withSeenCounts(op.Rule), Request: op.Request, Outcome: op.Outcome}
+	}
 	s.refresh(op.Rule, now, true)
 	bannedUntil := s.bannedUntil
 	s.evaluate(op)
@@ -145,6 +156,24 @@ func (s *State) Inspect(op *Op, clock int64) {
 	}
 	s.setDelay(op, now)
 	s.Describe(op)
+}
+
+// withSeenCounts returns the rule with the counts that calls last brought, where it has MaxUnits.
+func (s *State) withSeenCounts(rule *Rule) *Rule {
+	seen := *rule
+	seen.Limits = slices.Clone(rule.Limits)
+	for i := range seen.Limits {
+		l, c := &seen.Limits[i], &s.counters[i]
+		if l.Count == MaxUnits && c.algorithm.isBucket() && c.seenPlusOne > 0 {
+			l.Count, l.Burst = c.rate, (c.seenPlusOne-1)*bit(c.algorithm == TokenBucket)
+		} else if l.Count == MaxUnits && c.seenPlusOne > 0 {
+			l.Count = c.seenPlusOne - 1
+		}
+		if l.Overage == MaxUnits && s.billing != nil {
+			l.Overage = s.billing.allowance
+		}
+	}
+	return &seen
 }
 
 // DescribeCharged is describe for an operation that the script has applied, on the value that
@@ -191,7 +220,7 @@ func (s *State) Fullness(rule *Rule, now int64) (most float32) {
 	if s.bannedUntil > now {
 		return math.MaxFloat32
 	}
-	if s.grants != nil { // without its snapshot, the fallback would not know of them
+	if s.grants != nil || s.billing != nil && s.billing.overage > 0 { // without its snapshot, the fallback would not know of them
 		return 1
 	}
 	for i := range min(len(s.counters), len(rule.Limits)) {
@@ -208,7 +237,7 @@ func (s *State) Fullness(rule *Rule, now int64) (most float32) {
 // It leaves out the limit that takes grants, of which only the store knows.
 func (r *Rule) MarkTooCostly(cost int64, usage []Usage) (marked bool) {
 	for i := range r.Limits {
-		if l := &r.Limits[i]; l.needsGrant(cost) && (!r.TakesGrants(i) || cost > l.Count+MaxUnits) {
+		if l := &r.Limits[i]; l.needsGrant(cost) && (!r.TakesGrants(i) || cost > l.Count+l.Overage+MaxUnits) {
 			usage[i].Full, marked = true, true
 		}
 	}

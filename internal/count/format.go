@@ -8,8 +8,8 @@ import (
 	"strings"
 )
 
-// A stored value is a run of fixed-width records, which docs/formats.md lists: a head, the
-// holds and the grants if there are any, the counters, and last a queue or a ban.
+// A stored value is a run of fixed-width records, which docs/formats.md lists: a head; the
+// billing, the holds and the grants, if there are any; the counters, and last a queue or a ban.
 //
 // Numbers are little-endian doubles, which Lua reads and writes fastest. All are whole,
 // and small enough to be exact.
@@ -21,7 +21,7 @@ const (
 
 	// The head has a bit for each optional section. The script leaves a key to Go if
 	// hasQueue or any higher bit is set.
-	hasHolds, hasGrants, hasQueue = 1, 2, 4
+	hasHolds, hasGrants, hasBilling, hasQueue = 1, 2, 4, 8
 	// followsMark, with a time, comes before a counter that follows the rule's own.
 	followsMark = 255
 
@@ -57,17 +57,26 @@ func AppendCount(out []byte, n int) []byte { return binary.LittleEndian.AppendUi
 // Encode appends the state, for a key that is kept until expires.
 func (s *State) Encode(out []byte, expires int64) []byte {
 	queued := s.at > s.Now || s.bannedUntil > s.Now || len(s.freePlaces) > 0
-	sections := hasHolds*bit(len(s.holds) > 0) + hasGrants*bit(s.grants != nil) + hasQueue*bit(queued)
+	sections := hasHolds*bit(len(s.holds) > 0) + hasGrants*bit(s.grants != nil) + hasBilling*bit(s.billing != nil) + hasQueue*bit(queued)
 	out = AppendNumbers(append(out, formatVersion, byte(len(s.counters)), byte(sections)), s.at)
+	if s.billing != nil {
+		for _, field := range s.billing.fields(&expires) {
+			out = AppendNumbers(out, *field)
+		}
+	}
 	if len(s.holds) > 0 {
 		out = AppendCount(AppendNumbers(out, s.wantedAt), len(s.holds))
 		for _, h := range s.holds {
-			out = AppendNumbers(out, h.owner, h.leaseEnd, h.Taken, h.Released, h.Spent)
+			out = AppendNumbers(out, h.owner, h.leaseEnd, h.Taken, h.Released, h.Spent, h.Overage)
 		}
 	}
 	if s.grants != nil {
 		for _, field := range s.grants.fields(&expires) {
 			out = AppendNumbers(out, *field)
+		}
+		out = append(out, byte(len(s.grants.lots)))
+		for _, l := range s.grants.lots {
+			out = AppendNumbers(out, l.id, l.expires, l.units, l.left)
 		}
 	}
 	for i := range s.counters {
@@ -86,7 +95,7 @@ func (c *counter) encode(out []byte, expires int64) []byte {
 	if c.followsUntil > 0 {
 		out = AppendNumbers(append(out, followsMark), c.followsUntil)
 	}
-	out = AppendNumbers(append(out, counterKind(c.algorithm, c.period)), c.per)
+	out = AppendNumbers(append(out, counterKind(c.algorithm, c.period)), c.per, c.seenPlusOne)
 	if c.algorithm == FixedWindow {
 		var e entry
 		if len(c.entries) > 0 {
@@ -183,20 +192,26 @@ func (s *State) read(r *Reader) {
 	r.Failed = r.Failed || version != formatVersion || sections >= 2*hasQueue
 	s.at = r.Number(0, MaxTime)
 	s.Now = s.at
+	if sections&hasBilling != 0 {
+		if s.spareBilling == nil {
+			s.spareBilling = &billing{}
+		}
+		s.billing = s.spareBilling
+		for _, field := range s.billing.fields(new(int64)) {
+			*field = r.Number(0, MaxExact)
+		}
+	}
 	if sections&hasHolds != 0 {
 		s.wantedAt = r.Number(0, MaxTime)
 		for n := r.Count(); n > 0 && !r.short; n-- {
 			s.holds = append(s.holds, hold{
 				owner: r.Number(1, MaxExact), leaseEnd: r.Number(0, MaxExact),
-				Totals: Totals{Taken: r.Number(0, MaxExact), Released: r.Number(0, MaxExact), Spent: r.Number(0, MaxExact)},
+				Totals: Totals{Taken: r.Number(0, MaxExact), Released: r.Number(0, MaxExact), Spent: r.Number(0, MaxExact), Overage: r.Number(0, MaxExact)},
 			})
 		}
 	}
 	if sections&hasGrants != 0 {
-		s.grants = &grants{}
-		for _, field := range s.grants.fields(new(int64)) {
-			*field = r.Number(0, MaxExact)
-		}
+		s.readGrants(r)
 	}
 	for ; counters > 0 && !r.short; counters-- {
 		s.readCounter(r)
@@ -206,6 +221,22 @@ func (s *State) read(r *Reader) {
 		for n := r.Count(); n > 0 && !r.short; n-- {
 			s.freePlaces = append(s.freePlaces, freePlace{at: r.Number(0, s.at), units: r.Number(0, MaxUsed)})
 		}
+	}
+}
+
+func (s *State) readGrants(r *Reader) {
+	if s.spareGrants == nil {
+		s.spareGrants = &grants{}
+	}
+	g := s.spareGrants
+	for _, field := range g.fields(new(int64)) {
+		*field = r.Number(0, MaxExact)
+	}
+	s.grants, g.lots = g, g.lots[:0]
+	for n := r.Byte(); n > 0 && !r.short; n-- {
+		l := lot{id: r.Number(0, MaxExact), expires: r.Number(0, MaxExact), units: r.Number(0, MaxExact)}
+		l.left = r.Number(0, l.units)
+		g.lots = append(g.lots, l)
 	}
 }
 
@@ -219,7 +250,7 @@ func (s *State) readCounter(r *Reader) {
 	} else if c.period = Calendar(kind - byte(LeakyBucket)); c.period > billingPeriod {
 		c.period, r.Failed = 0, true
 	}
-	if c.per = r.Number(1, MaxSpan.Microseconds()); c.algorithm == FixedWindow {
+	if c.per, c.seenPlusOne = r.Number(1, MaxSpan.Microseconds()), r.Number(0, MaxUnits); c.algorithm == FixedWindow {
 		c.ends = r.Number(0, MaxExact)
 		if e := r.entry(MaxUsed); e.from > 0 {
 			c.used, c.entries = e.used, append(c.entries, e)

@@ -1,5 +1,7 @@
 package count
 
+import "slices"
+
 // reservationRetry is the hint for a cost that only the end of a reservation can let through.
 const reservationRetry = OneSecond
 
@@ -8,6 +10,11 @@ const reservationRetry = OneSecond
 // That limit's counter counts all use, and grants records how much of it they paid
 // for. So a later change of the count neither spends a grant nor restores one.
 type grants struct {
+	grantSums
+	lots []lot // the grants one by one: see lots.go
+}
+
+type grantSums struct {
 	ending, lasting int64 // what is left of those that end with the period, and of the others
 	late            int64 // granted while a billing period was overdue, and so to outlive its renewal
 	// Of the use in this period: what each kind paid for, what nothing was left for, and
@@ -26,13 +33,15 @@ type grants struct {
 	// endsAt is when the ending grants do. Unlike periodEnd, it does not move forward for
 	// a version of the rule with a shorter limit.
 	endsAt int64
+	// lotsDue is when the lots must next be looked at. It is zero until they have been.
+	lotsDue int64
 }
 
 // fields lists them in the stored order, with when the key expires. The script copies the last four.
-func (g *grants) fields(expires *int64) [16]*int64 {
+func (g *grants) fields(expires *int64) [17]*int64 {
 	return [...]*int64{
 		&g.ending, &g.lasting, &g.drawnEnding, &g.drawnLasting, &g.overdrawn, &g.heldDrawn, &g.used, &g.countPlusOne,
-		&g.periodEnd, &g.undecided, &g.late, expires,
+		&g.periodEnd, &g.undecided, &g.late, &g.lotsDue, expires,
 		&g.formerDrawn, &g.formerRoom, &g.formerEnd, &g.endsAt,
 	}
 }
@@ -41,7 +50,7 @@ func (g *grants) clone() *grants {
 	if g == nil {
 		return nil
 	}
-	return new(*g)
+	return &grants{grantSums: g.grantSums, lots: slices.Clone(g.lots)}
 }
 
 func (g *grants) left() int64 {
@@ -101,15 +110,18 @@ func (r *Rule) TakesGrants(i int) bool {
 	return i < len(r.Limits) && r.AlgorithmOf(&r.Limits[i]) == FixedWindow && i == r.Longest()
 }
 
-// needsGrant reports whether the limit's own count could never admit cost.
+// needsGrant reports whether the limit's own count and overage could never admit cost.
 func (l *Limit) needsGrant(cost int64) bool {
-	return !l.Exempt && (l.Count == 0 || cost > l.capacity())
+	return !l.Exempt && (l.Count+l.Overage == 0 || cost > l.capacity()+l.Overage)
 }
 
 // updateGrants ends what ends with the period, and ties the rest to the current one.
 func (s *State) updateGrants(rule *Rule) {
-	i, g, before := rule.Longest(), s.grants, *s.grants
-	l, c := &rule.Limits[i], &s.counters[i]
+	i, g, before := rule.Longest(), s.grants, s.grants.grantSums
+	l, c, count := &rule.Limits[i], &s.counters[i], s.paidCount(rule, i)
+	if g.lotsDue <= s.at {
+		g.shareOut(s.at)
+	}
 	overdue := c.period == billingPeriod && c.ends <= s.at
 	knowsCount := !l.Exempt && l.Count < MaxUnits && c.algorithm == FixedWindow
 	if !overdue || g.periodEnd > 0 && g.periodEnd < c.ends { // a renewal's own end may have passed
@@ -117,14 +129,20 @@ func (s *State) updateGrants(rule *Rule) {
 			if g.countPlusOne > 0 {
 				g.draw(g.used, g.countPlusOne-1, g.undecided)
 			} else if knowsCount {
-				g.draw(g.used, l.Count, g.undecided)
+				g.draw(g.used, count, g.undecided)
 			}
+			g.shareOut(s.at)
 			g.formerRoom = max(g.countPlusOne-1+g.drawnEnding+g.drawnLasting-g.used, 0) + g.ending
 			g.formerDrawn, g.formerEnd = min(g.drawnLasting, g.heldDrawn), g.periodEnd
 			g.drawnEnding, g.drawnLasting, g.overdrawn, g.undecided, g.periodEnd = 0, 0, 0, 0, 0
+			if g.formerDrawn == 0 {
+				g.dropUsedLots()
+			}
 		}
 		if g.endsAt > 0 && g.endsAt <= s.at {
 			g.ending, g.endsAt = min(g.ending, g.late), 0
+			g.share(withPeriod, g.ending)
+			g.lots = slices.DeleteFunc(g.lots, func(l lot) bool { return l.expires == withPeriod && l.left == 0 })
 		}
 		g.late = 0
 	}
@@ -137,12 +155,12 @@ func (s *State) updateGrants(rule *Rule) {
 		g.endsAt = max(g.endsAt, g.periodEnd)
 	}
 	if knowsCount {
-		g.draw(c.used, l.Count, g.undecided)
-		g.undecided, g.countPlusOne = 0, l.Count+1
+		g.draw(c.used, count, g.undecided)
+		g.undecided, g.countPlusOne = 0, count+1
 	}
 	g.used = min(c.used, MaxUnits)
 	g.heldDrawn = min(g.heldDrawn, g.drawnEnding+g.drawnLasting, c.reserved())
-	if s.Changed = s.Changed || *g != before; g.total() == 0 {
+	if s.Changed = s.Changed || g.grantSums != before; g.total() == 0 {
 		s.grants, s.Changed = nil, true
 	}
 }
@@ -186,7 +204,7 @@ func (s *State) account(rule *Rule, i int, before int64, reserved bool) {
 	if g == nil || !rule.TakesGrants(i) {
 		return
 	}
-	c, count := &s.counters[i], rule.Limits[i].Count
+	c, count := &s.counters[i], s.paidCount(rule, i)
 	countUsedUp := before-g.drawnEnding-g.drawnLasting >= count
 	switch back := before - c.used; {
 	case back < 0:
@@ -203,11 +221,16 @@ func (s *State) account(rule *Rule, i int, before int64, reserved bool) {
 
 // capacity is the most that counter i may reach now.
 func (s *State) capacity(rule *Rule, i int) int64 {
-	l, g := &rule.Limits[i], s.grants
+	return s.included(rule, i) + s.overageLeft(rule, i)
+}
+
+// included is the most that counter i may reach without further overage.
+func (s *State) included(rule *Rule, i int) int64 {
+	g := s.grants
 	if g == nil || !rule.TakesGrants(i) {
-		return l.capacity()
+		return s.paidCount(rule, i)
 	}
-	paid := l.Count + g.drawnEnding + g.drawnLasting
+	paid := s.paidCount(rule, i) + g.drawnEnding + g.drawnLasting
 	if g.left() == 0 {
 		return paid
 	}
@@ -218,11 +241,12 @@ func (s *State) capacity(rule *Rule, i int) int64 {
 // wait helps, and else also the time from which the call must not start.
 func (s *State) readyBeyondCount(rule *Rule, i int, cost int64) (ready, closes int64) {
 	c, g, capacity, onHold := &s.counters[i], s.grants, s.capacity(rule, i), s.onHold()
+	size := rule.Limits[i].Count + rule.Limits[i].Overage
 	switch {
 	case g == nil:
 		return never, 0
-	case g.lasting > 0 && cost <= rule.Limits[i].Count+g.lasting: // it fits the next period too
-		return s.readyWithin(c, capacity, rule.Limits[i].Count+g.lasting, cost)
+	case g.lasting > 0 && cost <= size+g.lasting: // it fits the next period too
+		return s.readyWithin(c, capacity, size+g.lasting, cost)
 	case g.left() > 0 && c.used+onHold+cost <= capacity:
 		return s.at, g.endsAt
 	case c.held(s.at)+onHold > 0 && cost <= capacity && c.fitsIfReleased(s.at, capacity, cost):

@@ -18,6 +18,7 @@ type Totals struct {
 	Taken    int64
 	Released int64 // the part of taken that is no longer held, whether spent or not
 	Spent    int64
+	Overage  int64 // the part of Spent that the store has marked so
 }
 
 const (
@@ -49,8 +50,8 @@ type Report struct {
 
 // A holdView is what an operation has learnt of its owner's hold.
 type holdView struct {
-	Found  bool
-	Taken  int64
+	Found bool
+	Totals
 	Wanted bool
 	Roomy  bool // every limit is less than half full
 	Now    int64
@@ -72,6 +73,16 @@ func (s *State) holdOf(owner int64) int {
 }
 
 func (s *State) wanted() bool { return s.Now-s.wantedAt < wantedFor }
+
+// report applies the report of a meter's operation.
+func (s *State) report(op *Op) {
+	committed := s.counters[op.Rule.Longest()].committed()
+	s.applyReport(op.Rule, &op.Hold.Report)
+	op.overage = s.markOverage(op.Rule, committed)
+	if i := s.holdOf(op.Hold.Owner); i >= 0 {
+		s.holds[i].Overage += op.overage
+	}
+}
 
 // applyReport counts what has been spent since the hold's last report, and renews its lease.
 // Without the hold it does nothing, since the report may be a late copy of the last one.
@@ -129,7 +140,9 @@ func (s *State) renewHold(rule *Rule, h hold) {
 // topUp adds the operation's cost to its owner's hold, and more up to op.most if there is room.
 func (s *State) topUp(op *Op) {
 	op.Taken = op.Cost
-	if op.Status == Fits && !s.wanted() {
+	if op.Forced {
+		op.Taken = op.Most
+	} else if op.Status == Fits && !s.wanted() {
 		room := op.Most
 		for i := range op.Rule.Limits {
 			if !op.Rule.Limits[i].Exempt {
@@ -157,7 +170,7 @@ func (s *State) want() {
 func (s *State) viewOf(rule *Rule, owner int64) holdView {
 	v := holdView{Wanted: s.wanted(), Roomy: true, Now: s.Now, Basis: Basis{At: s.at, firstEnd: never, NextEnd: never}}
 	if i := s.holdOf(owner); i >= 0 {
-		v.Found, v.Taken = true, s.holds[i].Taken
+		v.Found, v.Totals = true, s.holds[i].Totals
 	}
 	for i := range rule.Limits {
 		if rule.Limits[i].Exempt {

@@ -34,15 +34,19 @@ func (l *Limit) length() int64 {
 	return l.Per.Microseconds()
 }
 
-// resetsAt returns ResetsAt rounded up to a millisecond, or zero if it is not known.
-func (l *Limit) resetsAt() int64 {
-	switch seconds := l.ResetsAt.Unix(); {
+func (l *Limit) resetsAt() int64 { return periodBound(l.ResetsAt) }
+
+func (l *Limit) startsAt() int64 { return periodBound(l.StartsAt) }
+
+// periodBound returns t rounded up to a millisecond, or zero if it is not known.
+func periodBound(t time.Time) int64 {
+	switch seconds := t.Unix(); {
 	case seconds <= 0:
 		return 0
 	case seconds >= MaxTime/OneSecond:
 		return MaxTime
 	default:
-		return l.ResetsAt.Add(time.Millisecond-1).UnixMilli() * Millisecond
+		return t.Add(time.Millisecond-1).UnixMilli() * Millisecond
 	}
 }
 
@@ -70,11 +74,14 @@ func (s *State) inOtherZone(c *counter, l *Limit) bool {
 
 // openPeriods begins the periods that are due by the counters' clock.
 func (s *State) openPeriods(rule *Rule) {
+	if l := &rule.Limits[rule.Longest()]; s.billing == nil && !l.Exempt && (l.Overage > 0 || l.startsAt() > 0) {
+		s.billing, s.Changed = &billing{}, true
+	}
 	for i := range rule.Limits {
 		switch l, c := &rule.Limits[i], &s.counters[i]; {
-		case c.period == 0 || c.ends > s.at:
 		case c.period == billingPeriod:
-			s.renew(c, l.resetsAt())
+			s.followPlan(c, l)
+		case c.period == 0 || c.ends > s.at:
 		default:
 			// A follower has gone on counting since its end, perhaps for longer than a period.
 			if n := len(c.entries); n > 0 && c.entries[n-1].to < l.periodStart(s.at) {
@@ -83,9 +90,51 @@ func (s *State) openPeriods(rule *Rule) {
 			c.ends, s.Changed = l.periodEnd(s.at), true
 		}
 	}
+	if s.billing != nil {
+		s.updateBilling(rule)
+	}
 	if s.grants != nil {
 		s.updateGrants(rule)
 	}
+}
+
+// followPlan lets the bounds that a call brings change a billing period.
+func (s *State) followPlan(c *counter, l *Limit) {
+	start, end := l.startsAt()*bit(s.billing != nil), l.resetsAt()
+	if start > 0 && start < s.billing.Start { // the caller has yet to learn of the current period
+		return
+	}
+	if start > 0 && start > s.billing.Start && end > 0 {
+		if s.isNewCycle(c, start, end) {
+			s.endCycle(c)
+		}
+		s.billing.Start, s.billing.opening, s.Changed = start, c.committed(), true
+	}
+	if c.ends <= s.at {
+		s.renew(c, end)
+	} else if s.at < end && end < c.ends {
+		c.ends, s.Changed = end, true
+		if g := s.grants; g != nil {
+			g.endsAt = min(g.endsAt, end)
+		}
+	}
+}
+
+// isNewCycle tells a later start from the same one, known for the first time or rounded another way.
+func (s *State) isNewCycle(c *counter, start, end int64) bool {
+	sameEnd := max(end-c.ends, c.ends-end) < OneSecond
+	if s.billing.Start > 0 {
+		return !sameEnd || start-s.billing.Start >= OneSecond
+	}
+	return c.ends > 0 && !sameEnd && (len(c.entries) == 0 || c.entries[0].from < start)
+}
+
+// endCycle ends a billing period now. What meters have yet to report was spent in it, so their holds go too.
+func (s *State) endCycle(c *counter) {
+	if g := s.grants; g != nil && c.ends > s.at {
+		g.periodEnd, g.endsAt, g.late = s.at, min(g.endsAt, s.at), 0
+	}
+	c.ends, c.used, c.entries, s.holds, s.billing.overage = 0, 0, c.entries[:0], s.holds[:0], 0
 }
 
 // renew offers the next end to a billing period that is over, or has no end yet.

@@ -54,14 +54,20 @@ type Limit struct {
 	Calendar Calendar
 	// Location is the Calendar's time zone. Nil means UTC.
 	Location *time.Location
-	// ResetsAt is the end of the key's own billing period. The store keeps the first end
-	// that it is given. It resets the counter once that has passed and a call brings a
+	// ResetsAt is the end of the key's own billing period. The store keeps the earliest end that
+	// is still to come. It resets the counter once that has passed and a call brings a
 	// later end, and until then no call queues for room. A counter that is not
 	// renewed is kept for 400 days after its end or its last charge.
 	//
 	// A caller who does not know the end passes time.Unix(0, 0), which changes nothing.
 	// An end more than 3660 days ahead counts as that.
 	ResetsAt time.Time
+	// StartsAt, beside ResetsAt, is when the billing period began. A later one than the store
+	// has opens a new period at once, and a call with an earlier one cannot change the period.
+	StartsAt time.Time
+	// Overage is how many units are admitted beyond Count and the grants, and marked as overage.
+	// It is for a rule's longest limit, if that has a Calendar or ResetsAt.
+	Overage int64
 }
 
 // capacity is the largest cost that can ever fit.

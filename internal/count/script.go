@@ -22,11 +22,12 @@ var (
 var luaNumbers = map[string]int64{
 	"FIXED_WINDOW": int64(FixedWindow), "SLIDING_WINDOW": int64(SlidingWindow), "LEAKY_BUCKET": int64(LeakyBucket),
 	"BILLING_PERIOD": int64(counterKind(FixedWindow, billingPeriod)), "FOLLOWS": followsMark,
-	"VERSION": formatVersion, "HAS_HOLDS": hasHolds, "HAS_GRANTS": hasGrants, "HAS_QUEUE": hasQueue,
+	"VERSION": formatVersion, "HAS_HOLDS": hasHolds, "HAS_GRANTS": hasGrants, "HAS_BILLING": hasBilling, "HAS_QUEUE": hasQueue,
 
 	"RESERVE": ActionReserve, "SETTLE": ActionSettle, "TOP_UP": ActionTopUp, "CLOSE": ActionClose,
 	"EXEMPT": roleExempt, "COUNTS": roleCounts, "TAKES_GRANTS": roleTakesGrants,
-	"KIND": 1, "ROLE": 2, "PER": 3, "CAPACITY": 4, "OPENS_AT": 5, "RATE": 5, "ENDS_AT": 6, // the fields of a LIMIT
+	"KIND": 1, "ROLE": 2, "PER": 3, "CAPACITY": 4, "OPENS_AT": 5, "RATE": 5, "ENDS_AT": 6, "STARTS_AT": 7, "OVERAGE": 8, // the fields of a LIMIT
+	"BILLING_KEPT": 7,
 
 	"MILLISECOND": Millisecond, "SLICES_PER_WINDOW": slicesPerWindow, "BUCKET_ENTRIES": bucketEntries, "BILLING_LIFE": billingLife,
 	"HOLD_LEASE": HoldLease, "LAPSED_HOLD_LIFE": lapsedHoldLife, "WANTED_FOR": wantedFor, "EXPIRY_SLACK": 32,
@@ -34,7 +35,8 @@ var luaNumbers = map[string]int64{
 }
 
 const (
-	windowRecord, seriesRecord, entryRecord = "Bdddddd", "BdBBddddd", "dddd"
+	windowRecord, seriesRecord, entryRecord = "Bddddddd", "BddBBddddd", "dddd"
+	grantsRecord                            = "dddddddddddddc32B"
 	// anyText in a format lets struct.pack join a string to a record, which saves making another.
 	anyText = "c0"
 )
@@ -42,13 +44,14 @@ const (
 // luaRecords are the records of format.go and arguments.go, as Lua's struct library writes
 // them. Each also gets a constant for its length, such as ENTRY_SIZE.
 var luaRecords = map[string]string{
-	"HEAD": "BBBd", "HOLDS": "dH", "HOLD": "ddddd", "GRANTS": "ddddddddddddc32",
+	"HEAD": "BBBd", "HOLDS": "dH", "HOLD": "dddddd", "GRANTS": grantsRecord, "LOT": "dddd", "BILLING": "ddddddd",
 	"FOLLOWER": "Bd", "COUNTER": "Bd", "WINDOW": windowRecord, "HELD": "d", "SERIES": seriesRecord, "ENTRY": entryRecord,
 
+	"GRANTS_THEN": grantsRecord + anyText,
 	"THEN_WINDOW": anyText + windowRecord, "ENTRY_THEN": entryRecord + anyText,
 	"THEN_SERIES": anyText + seriesRecord + anyText, "THEN_SERIES_AND_ENTRY": anyText + seriesRecord + anyText + entryRecord,
 
-	"SETTLEMENT": "dddddd", "REPORT": "dddddd", "LIMIT": "BBdddd",
+	"SETTLEMENT": "dddddd", "REPORT": "ddddddd", "LIMIT": "BBdddddd", "BALANCE": "dddd",
 }
 
 // Script returns Lua that defines change, followed by lua, which has constants and records of

@@ -23,7 +23,8 @@ type State struct {
 	// The first counters belong to the rule's limits, in order. Any others were
 	// left by another version of the rule, which may still be running.
 	counters []counter
-	grants   *grants // nil for most keys
+	grants   *grants  // nil for most keys
+	billing  *billing // nil for most keys
 	holds    []hold
 	wantedAt int64 // when a Spend last found only held units in its way
 	// Skew is how far the key's own store is ahead of the clock of the store that has
@@ -31,15 +32,20 @@ type State struct {
 	Skew int64
 
 	Changed bool // since it was loaded
+
+	// Decoding uses these again, so that a state that is reused allocates nothing.
+	spareGrants  *grants
+	spareBilling *billing
 }
 
 func (s *State) Clear() {
-	*s = State{freePlaces: s.freePlaces[:0], counters: s.counters[:0], holds: s.holds[:0]}
+	*s = State{freePlaces: s.freePlaces[:0], counters: s.counters[:0], holds: s.holds[:0], spareGrants: s.spareGrants, spareBilling: s.spareBilling}
 }
 
 func (s *State) clone() *State {
 	c := *s
 	c.grants, c.holds = s.grants.clone(), slices.Clone(s.holds)
+	c.billing, c.spareGrants, c.spareBilling = s.billing.clone(), nil, nil
 	c.freePlaces, c.counters = slices.Clone(s.freePlaces), slices.Clone(s.counters)
 	for i := range c.counters {
 		c.counters[i].entries = slices.Clone(c.counters[i].entries)
@@ -61,6 +67,9 @@ func (s *State) Expiry() int64 {
 	end := max(s.at, s.bannedUntil)
 	if s.grants != nil {
 		end = max(end, s.grantsExpiry())
+	}
+	if s.billing != nil {
+		end = max(end, s.billing.expiry())
 	}
 	if len(s.holds) > 0 {
 		end = max(end, s.holdsExpiry())
@@ -96,6 +105,7 @@ func (s *State) refresh(rule *Rule, now int64, setRate bool) {
 	s.advance(s.Now)
 	if s.Expiry() <= s.Now {
 		s.bannedUntil, s.freePlaces, s.counters, s.holds = 0, s.freePlaces[:0], s.counters[:0], s.holds[:0]
+		s.billing = nil
 	}
 	s.dropLapsedHolds()
 	if !s.matches(rule, setRate) {
@@ -107,7 +117,7 @@ func (s *State) refresh(rule *Rule, now int64, setRate bool) {
 			c.rate, s.Changed = l.refill(), true
 		}
 	}
-	if s.grants != nil || rule.HasPeriod() {
+	if s.grants != nil || s.billing != nil || rule.HasPeriod() {
 		s.openPeriods(rule)
 	}
 	for len(s.freePlaces) > 0 && s.freePlaces[0].at < s.Now {
@@ -137,7 +147,7 @@ func (s *State) readyAt(rule *Rule, i int, cost int64) (ready, closes int64) {
 	if rule.Limits[i].needsGrant(cost) && rule.TakesGrants(i) {
 		ready, closes = s.readyBeyondCount(rule, i, cost)
 	} else {
-		ready, closes = s.readyWithin(c, s.capacity(rule, i), rule.Limits[i].capacity(), cost)
+		ready, closes = s.readyWithin(c, s.capacity(rule, i), rule.Limits[i].capacity()+rule.Limits[i].Overage, cost)
 	}
 	if ready > s.at && c.period == billingPeriod { // the renewal may not come
 		closes = 0
@@ -204,7 +214,9 @@ func (s *State) evaluate(op *Op) {
 
 // Charge takes the operation's cost at its startAt.
 func (s *State) Charge(op *Op) {
-	op.Charged, s.Changed = true, true
+	if op.Charged, s.Changed = true, true; op.Status > Queued { // it is forced
+		op.StartAt, op.freePlace = s.at, -1
+	}
 	if op.freePlace >= 0 {
 		v := &s.freePlaces[op.freePlace]
 		// Calls that shared a leaky bucket's place would start together.
@@ -227,6 +239,7 @@ func (s *State) Charge(op *Op) {
 		s.topUp(op)
 		return
 	}
+	committed := s.counters[op.Rule.Longest()].committed()
 	for i := range s.counters {
 		switch {
 		case !s.counts(op.Rule, i):
@@ -238,12 +251,13 @@ func (s *State) Charge(op *Op) {
 			s.counters[i].hold(op.StartAt, op.Cost)
 		}
 	}
+	op.overage = s.markOverage(op.Rule, committed)
 }
 
 // settle replaces the operation's cost with its final one.
 func (s *State) settle(op *Op) {
 	if op.Hold != nil {
-		s.applyReport(op.Rule, &op.Hold.Report)
+		s.report(op)
 		return
 	}
 	if s.Changed = true; op.StartAt == SpendGrants {
@@ -255,6 +269,7 @@ func (s *State) settle(op *Op) {
 	// charged, for the next caller to take.
 	freed := op.Final == 0 && op.Cost > 0 && s.Now < op.StartAt && op.StartAt <= s.at &&
 		op.Rule.Exempt() == 0 && s.addFreePlace(op.StartAt, op.Cost)
+	committed := s.counters[op.Rule.Longest()].committed()
 	for i := range s.counters {
 		if !s.counts(op.Rule, i) {
 			continue
@@ -277,8 +292,12 @@ func (s *State) settle(op *Op) {
 		if g := s.grants; g != nil && longest && op.PeriodEnd == g.formerEnd && c.used == before {
 			move(&g.formerDrawn, &g.lasting, max(op.Cost-op.Final, 0))
 		}
+		if longest && c.used < before {
+			before -= s.unmarkOverage(min(op.CancelledOverage, before-c.used))
+		}
 		s.account(op.Rule, i, before, op.Reserve)
 	}
+	op.overage = s.markOverage(op.Rule, committed)
 }
 
 func (s *State) addFreePlace(at, units int64) bool {

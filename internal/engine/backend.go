@@ -1,22 +1,27 @@
 package engine
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"slices"
+	"strings"
 	"time"
 
 	"google.golang.org/protobuf/reflect/protoregistry"
 
 	"github.com/protoguard/protoguard/idempotency"
 	"github.com/protoguard/protoguard/internal/claims"
+	"github.com/protoguard/protoguard/internal/engine/billing"
 	"github.com/protoguard/protoguard/internal/engine/keyscheme"
 	"github.com/protoguard/protoguard/internal/engine/override"
+	"github.com/protoguard/protoguard/internal/engine/telemetry"
 	"github.com/protoguard/protoguard/internal/engine/top"
 	"github.com/protoguard/protoguard/internal/limiter"
 	"github.com/protoguard/protoguard/internal/locking"
 	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/redislink"
+	"github.com/protoguard/protoguard/internal/redislink/deployment"
 	"github.com/protoguard/protoguard/lock"
 	"github.com/protoguard/protoguard/ratelimit"
 )
@@ -48,13 +53,14 @@ type Backend struct {
 	Now   func() time.Time // the memory stores' clock
 
 	Limiter         *limiter.Limiter
+	Books           *billing.Books
 	RateLimitStores map[string]ratelimit.Store // for a ratelimit.Rule, in which nil is the Limiter's own
 	Runners         map[string]*claims.Runner
 	Lockers         map[string]*locking.Locker
 }
 
 // newBackend puts the mechanisms on c.Stores. Rules that name no store use the one called standard.
-func newBackend(c *Config, set *policy.Set, standard string) *Backend {
+func newBackend(c *Config, set *policy.Set, t *telemetry.Reporter, standard string) *Backend {
 	b := &Backend{
 		Files: c.Files, Rules: set, Now: time.Now,
 		RateLimitStores: c.Stores.RateLimit, Runners: map[string]*claims.Runner{}, Lockers: map[string]*locking.Locker{},
@@ -81,6 +87,7 @@ func newBackend(c *Config, set *policy.Set, standard string) *Backend {
 		limits = ratelimit.NewMemoryStore(ratelimit.MemoryOptions{})
 	}
 	b.Limiter = limiter.New(limits, limiter.Options{MaxWaiters: c.MaxWaiters, MaxLocalKeys: c.MaxKeys, Now: c.Now})
+	b.Books = billing.New(b.Limiter, t, c.Ledger, cmp.Or(strings.TrimSpace(c.Link.Namespace), deployment.DefaultNamespace))
 	return b
 }
 
@@ -118,13 +125,13 @@ func (e *Engine) openStores(set *policy.Set) (err error) {
 	c.Stores.Idempotency[MemoryStore] = idempotency.NewMemoryStore(idempotency.MemoryOptions{MaxKeys: c.MaxKeys, MaxBytes: c.MaxResultBytes, Now: c.Now})
 	c.Stores.Lock[MemoryStore] = lock.NewMemoryStore(lock.MemoryOptions{MaxKeys: c.MaxKeys})
 	if c.Redis == nil {
-		e.Backend, e.Top = newBackend(c, set, MemoryStore), top.NewMemory(c.Now)
+		e.Backend, e.Top = newBackend(c, set, e.telemetry, MemoryStore), top.NewMemory(c.Now)
 		return nil
 	}
 	if e.redis, err = openRedis(c); err != nil {
 		return err
 	}
-	e.Backend, e.Top, e.closers = newBackend(c, set, RedisStore), e.redis.top, append(e.closers, e.redis.Link.Close)
+	e.Backend, e.Top, e.closers = newBackend(c, set, e.telemetry, RedisStore), e.redis.top, append(e.closers, e.redis.Link.Close)
 	return nil
 }
 

@@ -9,6 +9,7 @@ import (
 
 	"github.com/protoguard/protoguard/internal/claims"
 	"github.com/protoguard/protoguard/internal/engine/answer"
+	"github.com/protoguard/protoguard/internal/engine/billing"
 	"github.com/protoguard/protoguard/internal/engine/rate"
 	"github.com/protoguard/protoguard/internal/engine/telemetry"
 )
@@ -34,9 +35,10 @@ type call struct {
 // holdings are what the steps before the handler have taken, and release gives back.
 type holdings struct {
 	admitted  charge
-	afterRead *charge   // the second part of step 1, for an Upload
-	reserved  *charge   // nil where step 1 took all the limits
-	metering  *metering // nil unless the method has metered rules
+	afterRead *charge       // the second part of step 1, for an Upload
+	reserved  *charge       // nil where step 1 took all the limits
+	metering  *metering     // nil unless the method has metered rules
+	bill      *billing.Bill // nil unless something follows from the charges
 	claim     *claims.Claim
 	pending   *pendingKey       // nil unless the method claims its key last
 	anonymous *answer.Anonymous // nil unless the scope of the key names nobody
@@ -68,7 +70,13 @@ func (m *Method) Unary(ctx context.Context, t Transport, request any, handler fu
 	}
 	r := c.run(m.admission, func(ctx context.Context) Reply {
 		c.keepArrival(true)
-		return handler(ctx, c.claim != nil)
+		r := handler(ctx, c.claim != nil)
+		if m.spends && r.Err == nil {
+			if refused := c.spendFor(r.Response); refused != nil {
+				return *refused
+			}
+		}
+		return r
 	})
 	c.reject(&r, c.request)
 	c.report(r, c.settledQuotas)
@@ -79,6 +87,9 @@ func (m *Method) Unary(ctx context.Context, t Transport, request any, handler fu
 func (c *call) run(admission []*rate.Limit, handler func(context.Context) Reply) (r Reply) {
 	if calls := &c.method.engine.calls; c.method.holds && calls.Enter() { // after Close, admit refuses
 		defer calls.Leave()
+	}
+	if c.method.bills {
+		c.bill = c.method.engine.Books.Open(c.method.FullMethod)
 	}
 	if c.method.metered {
 		c.metering = &metering{}
@@ -115,6 +126,7 @@ func (c *call) run(admission []*rate.Limit, handler func(context.Context) Reply)
 		return *replay
 	}
 	started = true
+	c.chargeQuotas()
 	r = handler(c.handlerCtx) // 5
 	return c.finish(r)        // 6, with release
 }
@@ -161,11 +173,7 @@ func (c *call) release(started bool, refusal *Refusal) {
 	}
 	defer func() {
 		c.dropKey(started) // last, so that a duplicate that runs next finds the way clear
-		// Only now, so that a slow hook holds up no other call.
-		c.bill(&c.admitted)
-		c.bill(c.afterRead)
-		c.bill(c.reserved)
-		c.billMeters()
+		c.closeBill()      // only now, so that a slow hook or ledger holds up no other call
 	}()
 	c.closeMeters(errReturned)
 	if !started && refusal != nil && refusal.Reason == reasonStoreUnavailable.name && c.method.engine.calls.Closed() {

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -24,6 +25,7 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/top"
 	"github.com/protoguard/protoguard/internal/engine/watch"
 	"github.com/protoguard/protoguard/internal/ground/drain"
+	"github.com/protoguard/protoguard/internal/journal"
 	"github.com/protoguard/protoguard/internal/limiter"
 	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/redislink"
@@ -55,11 +57,17 @@ type Config struct {
 	MaxKeys, MaxResultBytes, MaxResultSize, MaxWaiters int
 	CloseTimeout                                       time.Duration
 
-	ReportQuotas bool
-	Logger       *slog.Logger
-	Meters       metric.MeterProvider
-	Hooks        []func(context.Context, telemetry.Decision)
-	UsageHooks   []func(context.Context, telemetry.UsageEvent)
+	ReportQuotas   bool
+	Logger         *slog.Logger
+	Meters         metric.MeterProvider
+	Hooks          []func(context.Context, telemetry.Decision)
+	ThresholdHooks []func(context.Context, telemetry.ThresholdEvent)
+	Ledger         *journal.Ledger
+	UsageHooks     []func(context.Context, telemetry.UsageEvent)
+}
+
+func (c *Config) newReporter() (*telemetry.Reporter, error) {
+	return telemetry.New(telemetry.Config{Logger: c.Logger, Meters: c.Meters, Hooks: c.Hooks, UsageHooks: c.UsageHooks, ThresholdHooks: c.ThresholdHooks})
 }
 
 // An Engine enforces a set of rules. It is safe for concurrent use.
@@ -82,14 +90,14 @@ type Engine struct {
 // it evicts, and how the rules made their keys before.
 func New(c *Config, set *policy.Set) (_ *Engine, err error) {
 	e := &Engine{config: c, methods: map[string]*Method{}}
-	reporter, err := telemetry.New(telemetry.Config{Logger: c.Logger, Meters: c.Meters, Hooks: c.Hooks, UsageHooks: c.UsageHooks})
+	reporter, err := c.newReporter()
 	if err != nil {
 		return nil, fmt.Errorf("creating metrics: %w", err)
 	}
+	e.telemetry = reporter
 	if err := e.openStores(set); err != nil {
 		return nil, fmt.Errorf("WithRedis: %w", err)
 	}
-	e.telemetry = reporter
 	e.Limiter.ObservePrefetch(reporter.Prefetched)
 	if e.redis != nil {
 		if err := e.redis.Link.Join(); err != nil {
@@ -112,6 +120,9 @@ func New(c *Config, set *policy.Set) (_ *Engine, err error) {
 		return nil, errors.Join(err, e.closeStores())
 	}
 	e.startWatching()
+	if slices.ContainsFunc(slices.Collect(maps.Values(e.methods)), func(m *Method) bool { return m.metered }) {
+		e.closers = append(e.closers, e.billRunningCalls())
+	}
 	return e, nil
 }
 
@@ -139,7 +150,7 @@ func (e *Engine) Close() (err error) {
 		err = fmt.Errorf("calls were still running when the Guard closed: %d", e.calls.Len())
 		e.closeRunningMeters()
 	}
-	return errors.Join(err, <-runners, e.Limiter.Close(), e.closeStores())
+	return errors.Join(err, <-runners, e.Books.Flush(), e.Limiter.Close(), e.closeStores())
 }
 
 // openSafeguards gives each rule its safeguard, and fails if Redis shows at once that one must not be served.

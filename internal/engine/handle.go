@@ -3,16 +3,12 @@ package engine
 import (
 	"context"
 	"errors"
-	"strconv"
 
-	"github.com/protoguard/protoguard/internal/engine/rate"
+	"go.opentelemetry.io/otel/metric/noop"
+
 	"github.com/protoguard/protoguard/internal/engine/safeguard"
-	"github.com/protoguard/protoguard/internal/engine/telemetry"
 	"github.com/protoguard/protoguard/internal/engine/top"
-	"github.com/protoguard/protoguard/internal/ground/keyhash"
-	"github.com/protoguard/protoguard/internal/limiter"
 	"github.com/protoguard/protoguard/internal/policy"
-	"github.com/protoguard/protoguard/ratelimit"
 )
 
 // A Handle is the underlying type of admin.Admin. By a conversion, a Guard can
@@ -38,8 +34,6 @@ type Host interface {
 	Flush(ctx context.Context)
 	// PollOverrides has a server read the overrides now.
 	PollOverrides(ctx context.Context)
-	// ReportAdjustment tells a server's usage hooks of an operator's charge or refund.
-	ReportAdjustment(ctx context.Context, method string, l *rate.Limit, values []string, a limiter.Adjustment, done limiter.Adjusted)
 	// Close closes a tool's stores. A server's stay open until its Engine closes.
 	Close() error
 }
@@ -56,15 +50,20 @@ func (server) Close() error                        { return nil }
 
 // OpenTool returns a Handle for a process that serves no calls. It reaches c.Redis, if that is set, and c.Stores.
 func OpenTool(c *Config, set *policy.Set) (*Handle, error) {
+	c.Meters = noop.NewMeterProvider()
+	t, err := c.newReporter()
+	if err != nil {
+		return nil, err
+	}
 	if c.Redis == nil {
-		b := newBackend(c, set, RedisStore)
+		b := newBackend(c, set, t, RedisStore)
 		return &Handle{backend: b, host: tool{b}}, nil
 	}
 	r, err := openRedis(c)
 	if err != nil {
 		return nil, err
 	}
-	b := newBackend(c, set, RedisStore)
+	b := newBackend(c, set, t, RedisStore)
 	return &Handle{backend: b, host: toolOnRedis{tool{b}, r}}, nil
 }
 
@@ -76,9 +75,6 @@ func (tool) Top() (top.Store, bool)        { return nil, false }
 func (tool) Flush(context.Context)         {}
 func (tool) PollOverrides(context.Context) {}
 func (t tool) Close() error                { return t.backend.close() }
-
-func (tool) ReportAdjustment(context.Context, string, *rate.Limit, []string, limiter.Adjustment, limiter.Adjusted) {
-}
 
 type toolOnRedis struct {
 	tool
@@ -99,27 +95,4 @@ func (s server) Flush(ctx context.Context) {
 	if s.tracker != nil {
 		s.tracker.Flush(ctx)
 	}
-}
-
-// ReportAdjustment sends the usage event of a charge or a refund that Limiter.Adjust has
-// made to l, for the key with these values. It does nothing for a grant, a duplicate
-// or a shadow rule.
-func (s server) ReportAdjustment(ctx context.Context, method string, l *rate.Limit, values []string, a limiter.Adjustment, done limiter.Adjusted) {
-	t := s.telemetry
-	if !t.WantsUsage() || a.Kind == ratelimit.Grant || done.Duplicate || done.Units == 0 || l.Shadow {
-		return
-	}
-	key, err := l.KeyValuesFromText(values...)
-	if err != nil {
-		t.Incident(ctx, telemetry.UsageHookFailed, method, l.Name, err)
-		return
-	}
-	e := telemetry.UsageEvent{Method: method, Rule: l.Name, Key: key, Units: max(done.Units, -done.Units), PeriodEnd: done.PeriodEnd, Time: done.Time}
-	if a.Kind == ratelimit.Refund {
-		e.Units = -e.Units
-	}
-	// An adjustment's id is unique only to its counter, and only while the store remembers it.
-	counter := keyhash.Sum(append([]string{l.Bound.Scope, l.Name, strconv.FormatInt(e.Time.UnixMicro(), 10)}, key...)...)
-	e.ID = a.ID + "/" + counter.String()
-	t.Usage(ctx, e)
 }

@@ -3,12 +3,13 @@ package engine
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/protoguard/protoguard/internal/engine/billing"
+	"github.com/protoguard/protoguard/internal/engine/override"
 	"github.com/protoguard/protoguard/internal/engine/rate"
 	"github.com/protoguard/protoguard/internal/engine/telemetry"
 	"github.com/protoguard/protoguard/internal/engine/watch"
@@ -18,7 +19,7 @@ import (
 	"github.com/protoguard/protoguard/ratelimit"
 )
 
-// meterGrace is how long Close waits for the store and the usage hook, once it has
+// meterGrace is how long Close waits for the store, once it has
 // given up waiting for the calls.
 const meterGrace = 5 * time.Second
 
@@ -30,16 +31,21 @@ type metering struct {
 	meters  []*meter
 	ended   error // why nothing more can be spent
 	refused bool  // some Spend was
+
+	unblockedIn atomic.Pointer[override.Table] // the latest overrides that were found to let the call go on
+	posting     sync.Mutex
+	ticks       int // belongs to billRunningCalls
 }
 
 // A meter is a metered rule that applies to a call.
 type meter struct {
 	*ratelimit.Meter
-	limit *rate.Limit
-	key   []string     // for usage events
-	watch *watch.Watch // may be nil
-	terms atomic.Pointer[terms]
-	tally rate.Tally
+	limit   *rate.Limit
+	call    *call
+	account *billing.Account // may be nil
+	watch   *watch.Watch     // may be nil
+	terms   atomic.Pointer[terms]
+	tally   rate.Tally
 }
 
 // terms are the rule under which a meter made its latest reservation, and where its spending is
@@ -51,60 +57,6 @@ type terms struct {
 
 func (c *call) termsOf(rule *ratelimit.Rule) *terms {
 	return &terms{rule, c.method.engine.telemetry.Spending(c.method.FullMethod, rule.Name, rule.Shadow)}
-}
-
-// Spend charges units to a metered rule of the call whose handler has ctx, or of the
-// nearest call around it that has one of that name.
-func Spend(ctx context.Context, rule string, units int64) error {
-	innermost, _ := callIn(ctx)
-	if innermost == nil {
-		return misuse(rule, errors.New("the context is not that of a call whose method has rules"))
-	}
-	for c := innermost; c != nil; c, _ = callIn(c.Context) {
-		if slices.ContainsFunc(c.method.RateLimits, func(l *policy.RateLimit) bool { return l.Metered && l.Name == rule }) {
-			return c.spend(ctx, rule, units)
-		}
-	}
-	return innermost.spend(ctx, rule, units) // which says what is wrong
-}
-
-func misuse(rule string, cause error) error {
-	return fmt.Errorf("protoguard: spending on rule %q: %w", rule, cause)
-}
-
-func (c *call) spend(ctx context.Context, name string, units int64) error {
-	limits := c.method.RateLimits
-	i := slices.IndexFunc(limits, func(l *policy.RateLimit) bool { return l.Name == name })
-	switch {
-	case i < 0:
-		return misuse(name, fmt.Errorf("%s has no rate limit of that name", c.method.FullMethod))
-	case !limits[i].Metered:
-		return misuse(name, errors.New("it lacks metered: true"))
-	case units < 0:
-		return misuse(name, fmt.Errorf("the units are negative: %d", units))
-	}
-	m, err := c.metering.find(name)
-	if err == nil && m != nil {
-		if err = c.draw(ctx, m, units); errors.Is(err, ratelimit.ErrMeterClosed) {
-			_, err = c.metering.find(name)
-		}
-	}
-	switch {
-	case err == nil:
-		return nil
-	case errors.Is(err, errReturned):
-		return misuse(name, err)
-	case errors.Is(err, errClosed):
-		if m == nil || m.terms.Load().rule.Shadow {
-			return nil
-		}
-		err = c.storeFailed(&limits[i].Rule, err)
-	}
-	if refusal, ok := err.(*Refusal); ok { //nolint:errorlint // it is bare
-		refusal.HandlerRan = true
-		c.spendRefused(refusal)
-	}
-	return c.failed(err).Err
 }
 
 // find returns nil if the rule does not apply to the call.
@@ -119,39 +71,11 @@ func (all *metering) find(name string) (_ *meter, ended error) {
 	return nil, all.ended
 }
 
-// draw spends on the meter, and reports what came of it.
-func (c *call) draw(ctx context.Context, m *meter, units int64) error {
-	d, err := m.Spend(ctx, units)
-	switch {
-	case errors.Is(err, ratelimit.ErrMeterClosed):
-		return err
-	case err != nil && ctx.Err() != nil:
-		return c.contextError(ctx.Err())
-	case err != nil:
-		return c.storeFailed(&m.limit.Rule, err)
-	case d != nil:
-		m.tally.Reserved(d.Results[0])
-		ch := &charge{limits: []*rate.Limit{m.limit}, checks: []limiter.Check{{Rule: m.terms.Load().rule}}}
-		if !d.Allowed || d.Results[0].Degraded { // the call as such was reported at its admission
-			c.reportLimits(ch, d)
-		}
-		if !d.Allowed {
-			m.watch.SpendRefused(units)
-			return c.limitRefusal(ch, d)
-		}
-		c.billMeter(m)
-	}
+// spent reports units that the meter has spent.
+func (m *meter) spent(ctx context.Context, units int64) {
 	m.tally.Spend(units)
 	m.watch.Spend(units)
 	m.terms.Load().spending.Add(ctx, units)
-	return nil
-}
-
-func (c *call) spendRefused(r *Refusal) {
-	c.method.engine.telemetry.SpendRefused(c.Context, r.Method, r.Rule, r.Reason)
-	c.metering.mu.Lock()
-	defer c.metering.mu.Unlock()
-	c.metering.refused = true
 }
 
 // returnedRefusal finds in the handler's error a refusal that Spend gave it.
@@ -166,11 +90,11 @@ func (c *call) returnedRefusal(err error) *Refusal {
 	if !refused || r == nil || r.Method != c.method.FullMethod {
 		return nil
 	}
-	m, _ := c.metering.find(r.Rule)
-	if m == nil {
+	i := slices.IndexFunc(c.method.RateLimits, func(l *policy.RateLimit) bool { return l.Name == r.Rule })
+	if i < 0 {
 		return nil
 	}
-	r.onReject = m.limit.OnReject
+	r.onReject = c.method.RateLimits[i].OnReject
 	return r
 }
 
@@ -180,9 +104,9 @@ func (c *call) openMeters(ch *charge) {
 		if result.Meter == nil {
 			continue
 		}
-		m := &meter{Meter: result.Meter, limit: ch.limits[i], watch: ch.watches.Of(i)}
-		if ch.bill != nil {
-			m.key = ch.bill.keys[i]
+		m := &meter{Meter: result.Meter, call: c, limit: ch.limits[i], watch: ch.watches.Of(i)}
+		if ch.accounts != nil {
+			m.account = ch.accounts.of[i]
 		}
 		m.terms.Store(c.termsOf(ch.checks[i].Rule))
 		m.tally.Reserved(result)
@@ -229,7 +153,9 @@ func (e *Engine) closeRunningMeters() {
 		c := key.(*call)
 		all.Go(func() {
 			c.closeMeters(errClosed)
-			c.billMeters()
+			if c.postMeters(); c.bill != nil {
+				c.bill.SendSoon(c.Context)
+			}
 		})
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), meterGrace)

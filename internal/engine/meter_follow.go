@@ -2,23 +2,21 @@ package engine
 
 import (
 	"context"
-	"slices"
 	"time"
 
 	"google.golang.org/protobuf/proto"
 
 	"github.com/protoguard/protoguard/internal/engine/override"
-	"github.com/protoguard/protoguard/internal/engine/rate"
 	"github.com/protoguard/protoguard/internal/engine/telemetry"
 	"github.com/protoguard/protoguard/internal/expr"
 	"github.com/protoguard/protoguard/internal/limiter"
 	"github.com/protoguard/protoguard/ratelimit"
 )
 
-// refreshInterval bounds how often a meter calls the variables' functions again.
-const refreshInterval = time.Second
+// refreshGap keeps a handler that goes on after refused Spends from calling the variables' functions for each.
+const refreshGap = 100 * time.Millisecond
 
-// A follower keeps a meter's rule up to date with overrides, and with a new billing period. The
+// A follower keeps a meter's rule up to date with overrides, and with the customer's plan. The
 // meter calls it for one Spend at a time.
 type follower struct {
 	meter   *meter
@@ -27,7 +25,7 @@ type follower struct {
 	input   expr.Call       // opening, or that with fresher variables
 	rule    *ratelimit.Rule // the latest that could be evaluated
 
-	refreshed time.Time
+	refreshed, refreshedAt time.Time // by the system's clock, and by the Guard's
 }
 
 // A refreshedCall is a call with the variables of another.
@@ -48,15 +46,12 @@ func (c *call) newFollower(m *meter, check limiter.Check) *follower {
 }
 
 // current returns the rule for the next reservation.
-func (f *follower) current(life context.Context) *ratelimit.Rule {
+func (f *follower) current(life context.Context, refresh bool) *ratelimit.Rule {
 	c, l := f.opening.call, f.meter.limit
 	o := c.method.engine.Watcher.Table(c.Context).For(c.method.FullMethod, l.Name).For(l.Name, f.key)
-	if rate.IsOff(o) {
-		return exemptFromAll(*f.rule)
-	}
 	// This can fail if count_from is failing, and an override that replaced it has just ended.
 	err := f.evaluate(f.input, o)
-	if now := c.method.engine.Now(); (err != nil || hasEnded(f.rule, now)) && now.Sub(f.refreshed).Abs() >= refreshInterval {
+	if (err != nil || refresh && l.Varies && l.Reads.Vars) && (time.Since(f.refreshed) >= refreshGap || c.method.engine.Now().Sub(f.refreshedAt) >= refreshGap) {
 		f.refresh(life, o)
 	}
 	if f.rule != f.meter.terms.Load().rule {
@@ -88,20 +83,5 @@ func (f *follower) refresh(life context.Context, o *override.Override) {
 	if err := f.evaluate(refreshedCall{&f.opening, vars}, o); err != nil && ctx.Err() == nil {
 		c.incident(telemetry.ExpressionFailed, f.meter.limit.Name, err)
 	}
-	f.refreshed = c.method.engine.Now()
-}
-
-// hasEnded reports whether the rule's billing period is over, as far as the call knows.
-func hasEnded(rule *ratelimit.Rule, now time.Time) bool {
-	return slices.ContainsFunc(rule.Limits, func(l ratelimit.Limit) bool {
-		return !l.Exempt && !l.ResetsAt.IsZero() && !now.Before(l.ResetsAt)
-	})
-}
-
-func exemptFromAll(rule ratelimit.Rule) *ratelimit.Rule {
-	rule.Limits = slices.Clone(rule.Limits)
-	for i := range rule.Limits {
-		rule.Limits[i].Exempt = true
-	}
-	return &rule
+	f.refreshed, f.refreshedAt = time.Now(), c.method.engine.Now()
 }

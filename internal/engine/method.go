@@ -37,6 +37,10 @@ type Method struct {
 	holds bool
 	// metered says that some rate limit is metered.
 	metered bool
+	// spends says that some rate limit has `spend`, and keepsResponse that another expression reads a stream's last message.
+	spends, keepsResponse bool
+	// bills says that a ledger or a hook follows from some charge.
+	bills bool
 	// inRedis says that the key and the locks, if any, are in the guard's Redis,
 	// and so can share scripts.
 	inRedis bool
@@ -80,8 +84,10 @@ func newMethod(e *Engine, plan *policy.Plan) *Method {
 		} else if (r.Outcome || r.Quota) && plan.Idempotency != nil {
 			group = &m.outcome
 		}
-		*group = append(*group, rate.Bind(plan, r, e.RateLimitStores[r.Store]))
-		m.holds = m.holds || r.Outcome || e.telemetry.WantsUsage()
+		l := rate.Bind(plan, r, e.RateLimitStores[r.Store])
+		*group, m.bills = append(*group, l), m.bills || e.Books.Wants(l)
+		m.holds = m.holds || r.Outcome || m.bills
+		m.spends, m.keepsResponse = m.spends || r.Spends(), m.keepsResponse || l.ReadLate.Response && !r.Metered
 		m.metered = m.metered || r.Metered
 		if !r.Shadow {
 			m.enforced = cmp.Or(m.enforced, &r.Rule)

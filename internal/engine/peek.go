@@ -52,7 +52,7 @@ func (c *call) peek() (quotas []rate.Quota, _ error) {
 			return nil, c.storeFailed(&l.Rule, err)
 		}
 		// Whatever on_store_error says: one replica's count is no balance.
-		result, err := m.engine.Limiter.Inspect(c.Context, check.Rule, check.Key)
+		result, err := m.engine.Books.Peek(c.Context, l, check)
 		if errors.Is(err, ratelimit.ErrInvalid) {
 			return nil, c.evaluationFailed(&l.Rule, err)
 		} else if err != nil {

@@ -189,15 +189,24 @@ func (ch *charge) appendViolations(violations []Violation, i int, result ratelim
 		}
 		v := Violation{Quota: ch.limits[i].Standing(j, result), Message: ch.limits[i].Limits[j].Message}
 		if v.Message == "" {
-			text := verdictReasons[result.Verdict].message
-			if rule.Limits[j].Count == 0 {
-				text = "the rate limit allows no calls"
-			}
-			v.Message = fmt.Sprintf("%s (%s: %d per %s)", text, v.Rule, rule.Limits[j].Count, duration.FormatPeriod(v.Per, v.Period))
+			v.Message = describeViolation(v.Quota, result.Verdict, rule.Limits[j].Count, ch.checks[i].Blocked)
 		}
 		if violations = append(violations, v); !anyFull {
 			break
 		}
 	}
 	return violations
+}
+
+func describeViolation(q rate.Quota, verdict ratelimit.Verdict, count int64, blocked bool) string {
+	text := verdictReasons[verdict].message
+	switch prepaid := count == 0 && q.Period != "" && !blocked && verdict != ratelimit.Banned; {
+	case prepaid && q.Granted == 0:
+		return fmt.Sprintf("no credit is left (%s)", q.Rule)
+	case prepaid:
+		return fmt.Sprintf("not enough credit is left (%s: %d)", q.Rule, q.Granted)
+	case count == 0:
+		text = "the rate limit allows no calls"
+	}
+	return fmt.Sprintf("%s (%s: %d per %s)", text, q.Rule, count, duration.FormatPeriod(q.Per, q.Period))
 }

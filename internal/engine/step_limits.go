@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/protoguard/protoguard/internal/engine/billing"
 	"github.com/protoguard/protoguard/internal/engine/rate"
 	"github.com/protoguard/protoguard/internal/engine/telemetry"
 	"github.com/protoguard/protoguard/internal/engine/watch"
@@ -20,7 +21,7 @@ type charge struct {
 	checks   []limiter.Check
 	decision *ratelimit.Decision // set once the call is admitted
 	costs    []int64             // of the reservations, once the outcome is known
-	bill     *bill
+	accounts *accounts
 	watches  watch.List
 	// reservesQuotas says that a later step may keep the handler from running. Quotas are then
 	// reserved, and not yet charged.
@@ -109,6 +110,11 @@ func (c *call) take(ctx context.Context, ch *charge, limits []*rate.Limit, input
 	if err := c.prepare(ch, limits, input); err != nil || len(ch.checks) == 0 {
 		return err
 	}
+	return c.decide(ctx, ch)
+}
+
+// decide has the limiter decide on a charge's checks.
+func (c *call) decide(ctx context.Context, ch *charge) error {
 	d, err := c.method.engine.Limiter.Take(ctx, ch.checks...)
 	ch.watches.Decided(ch.checks, d)
 	if err != nil {
@@ -135,17 +141,16 @@ func (c *call) take(ctx context.Context, ch *charge, limits []*rate.Limit, input
 func (c *call) prepare(ch *charge, limits []*rate.Limit, input expr.Call) error {
 	ch.limits, ch.checks = slices.Grow(ch.limitSpace[:0], len(limits)), slices.Grow(ch.checkSpace[:0], len(limits))
 	overrides := c.method.engine.Watcher.Table(c.Context)
-	if c.method.engine.telemetry.WantsUsage() {
-		ch.bill = &bill{}
+	books := c.method.engine.Books
+	if c.bill != nil {
+		ch.accounts = &accounts{}
 	}
 	for _, l := range limits {
 		set := overrides.For(c.method.FullMethod, l.Name)
 		check, applies, err := l.Check(input, set)
-		if applies && ch.bill != nil {
-			var values []string
-			if values, err = l.KeyValues(input); err == nil {
-				ch.bill.keys = append(ch.bill.keys, values)
-			}
+		var account *billing.Account
+		if applies && c.bill != nil && books.Wants(l) {
+			account, err = billing.NewAccount(l, input)
 		}
 		switch {
 		case applies && err == nil:
@@ -155,6 +160,11 @@ func (c *call) prepare(ch *charge, limits []*rate.Limit, input expr.Call) error 
 			check.Reserve, check.Metered = check.Reserve && !l.Metered, l.Metered
 			if ch.reservesQuotas && l.Quota && !l.Outcome {
 				check.Reserve, check.Rule = true, withoutPrefetch(check.Rule)
+			}
+			if c.bill != nil {
+				if ch.accounts.of = append(ch.accounts.of, account); books.Itemizes(l) {
+					check.Itemized, check.Rule = true, withoutPrefetch(check.Rule)
+				}
 			}
 			if l.TrackTop || set.HasTrials() {
 				ch.watches.Add(len(ch.checks), c.method.engine.tracker.Watch(c.method.FullMethod, l, check, set, input))
@@ -170,7 +180,7 @@ func (c *call) prepare(ch *charge, limits []*rate.Limit, input expr.Call) error 
 	return nil
 }
 
-// withoutPrefetch returns a rule whose units can be reserved.
+// withoutPrefetch returns a rule whose units can be reserved or itemized.
 func withoutPrefetch(rule *ratelimit.Rule) *ratelimit.Rule {
 	if rule.Prefetch == 0 {
 		return rule
@@ -237,6 +247,16 @@ func (c *call) evaluateCosts(ch *charge, r *Reply) {
 	ch.costs = costs
 }
 
+// chargeQuotas makes final the quotas that were reserved while a lock could refuse the call. If they
+// stayed so while the handler ran, a crash would leave a reservation that no refund can reach.
+func (c *call) chargeQuotas() {
+	for _, ch := range [...]*charge{&c.admitted, c.afterRead, c.reserved} {
+		if ch.granted() && ch.reservesQuotas && !slices.ContainsFunc(ch.limits, func(l *rate.Limit) bool { return l.Outcome && !l.Metered }) {
+			c.settle(ch, true)
+		}
+	}
+}
+
 func isPlain(check limiter.Check) bool { return !check.Reserve && !check.Metered }
 
 // settle ends the reservations. Those without a final cost count in full, unless
@@ -270,9 +290,12 @@ func (c *call) settle(ch *charge, started bool) {
 	}
 }
 
-// checkQuota asks the limit's safeguard whether the rule, with its override, may be served.
-// A rule that lets calls through when its store fails is never refused.
+// checkQuota asks the ledger and the limit's safeguard whether the rule, with its override, may be served.
+// A rule that lets calls through when its store fails is refused only if they would go unrecorded.
 func (c *call) checkQuota(l *rate.Limit, rule *ratelimit.Rule) error {
+	if err := c.method.engine.Books.Ready(l); err != nil {
+		return c.storeFailed(&l.Rule, err)
+	}
 	if l.Safeguard == nil || rule.Shadow || rule.OnStoreError == ratelimit.OnStoreErrorAllow {
 		return nil
 	}

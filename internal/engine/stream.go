@@ -44,10 +44,10 @@ func (m *Method) Stream(ctx context.Context, t Transport, conn Conn, handler fun
 // chargeOpening makes final the charges that do not depend on the stream's outcome, since the
 // stream may run for a long time.
 func (c *call) chargeOpening() {
-	if ch := &c.admitted; !slices.ContainsFunc(ch.limits, func(l *rate.Limit) bool { return l.Outcome && !l.Metered }) {
-		c.settle(ch, true) // the quotas, which were reserved while a lock could refuse
+	if c.bill != nil {
+		c.post(&c.admitted, false)
+		c.bill.Send(c.Context)
 	}
-	c.bill(&c.admitted)
 }
 
 // open reads the first message if the decision needs it, and returns the rate

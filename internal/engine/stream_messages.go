@@ -92,7 +92,10 @@ func (s *Stream) admit(current proto.Message) error {
 		err = s.call.notProtobuf()
 	} else {
 		err = s.call.take(s.ctx, ch, limits, &message{&s.call, current})
-		s.call.bill(ch)
+		if s.call.bill != nil {
+			s.call.post(ch, true)
+			s.call.bill.Send(s.call.Context)
+		}
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -100,14 +103,18 @@ func (s *Stream) admit(current proto.Message) error {
 		s.latest = ch
 		return nil
 	}
-	s.refused = new(s.call.failed(err))
-	s.refused.interrupted = true
 	if current != nil {
 		s.refusedMessage = proto.Clone(current)
 		proto.Reset(current)
 	}
-	s.cancel(s.refused.Err)
-	return s.refused.Err
+	return s.refuse(new(s.call.failed(err)))
+}
+
+// refuse ends the stream, whatever its handler makes of the error. The caller holds s.mu.
+func (s *Stream) refuse(r *Reply) error {
+	s.refused, r.interrupted = r, true
+	s.cancel(r.Err)
+	return r.Err
 }
 
 // takeDeferred counts the first message for the deferred shadow rules. Their reservations are
@@ -134,8 +141,15 @@ func (s *Stream) SendMsg(m any) error {
 	if err := s.refusal(); err != nil {
 		return err
 	}
+	if s.call.method.spends {
+		if refused := s.call.spendFor(m); refused != nil {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			return s.refuse(refused)
+		}
+	}
 	var kept any
-	if s.call.method.Reads.Response {
+	if s.call.method.keepsResponse {
 		kept = m
 		if sent := asMessage(m); sent != nil {
 			kept = proto.Clone(sent) // the handler may reuse m

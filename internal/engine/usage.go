@@ -1,49 +1,95 @@
 package engine
 
 import (
-	"crypto/rand"
+	"time"
 
-	"github.com/protoguard/protoguard/internal/engine/telemetry"
-	"github.com/protoguard/protoguard/ratelimit"
+	"github.com/protoguard/protoguard/internal/engine/billing"
+	"github.com/protoguard/protoguard/internal/limiter"
 )
 
-// A bill is what a charge needs for its usage events. Without a hook there is none.
-type bill struct {
-	keys [][]string // of each check, read before the handler can change the request
-	sent uint32     // a bit for each check whose events have gone out
+// postInterval is how often the spending of running calls is billed. A call is passed over the first
+// time, so that a short one has one row and one event. A crash then still loses at most a second.
+const postInterval = 450 * time.Millisecond
+
+// accounts is what a charge needs for its bill. It is nil if nothing follows from the charge.
+type accounts struct {
+	of     []*billing.Account // for each check; nil if nothing follows from that one
+	posted uint32             // a bit for each check that is on the bill
 }
 
-// bill sends the events of the checks whose charges have become final.
-func (c *call) bill(ch *charge) {
-	if !ch.granted() || ch.bill == nil {
+// post puts on the call's bill the checks whose charges have become final.
+func (c *call) post(ch *charge, ownRows bool) {
+	if !ch.granted() || ch.accounts == nil {
 		return
 	}
-	sent := ch.bill.sent
-	for _, final := range ch.decision.Charges() {
-		if bit := uint32(1) << final.Check; sent&bit == 0 {
-			ch.bill.sent |= bit
-			c.sendUsage(ch.limits[final.Check].Name, ch.bill.keys[final.Check], final)
+	var lines []billing.Line
+	posted := ch.accounts.posted
+	for _, item := range limiter.Items(ch.decision) {
+		if bit, account := uint32(1)<<item.Check, ch.accounts.of[item.Check]; posted&bit == 0 && account != nil {
+			ch.accounts.posted |= bit
+			lines = append(lines, billing.Line{Account: account, Item: item})
 		}
 	}
+	c.bill.Post(lines, ownRows)
 }
 
-func (c *call) billMeter(m *meter) {
-	for _, final := range m.Charges() {
-		c.sendUsage(m.limit.Name, m.key, final)
+// postMeters puts on the call's bill what its meters have spent since the last time.
+func (c *call) postMeters() {
+	if c.metering == nil {
+		return
 	}
-}
-
-// billMeters follows closeMeters.
-func (c *call) billMeters() {
+	c.metering.posting.Lock() // or the call could end between another's taking and posting
+	defer c.metering.posting.Unlock()
+	var lines []billing.Line
 	for _, m := range c.metering.end(nil) {
-		c.billMeter(m)
+		for _, item := range limiter.Spent(m.Meter) { // also without an account, to free them
+			if m.account != nil {
+				lines = append(lines, billing.Line{Account: m.account, Item: item})
+			}
+		}
+	}
+	if len(lines) > 0 {
+		c.bill.Post(lines, false)
 	}
 }
 
-func (c *call) sendUsage(rule string, key []string, final ratelimit.FinalCharge) {
-	if t := c.method.engine.telemetry; t.WantsUsage() {
-		t.Usage(c.Context, telemetry.UsageEvent{
-			ID: rand.Text(), Method: c.method.FullMethod, Rule: rule, Key: key, Units: final.Units, PeriodEnd: final.PeriodEnd, Time: final.Time,
-		})
+// closeBill returns once the ledger and the hooks have all that the call is charged.
+func (c *call) closeBill() {
+	if c.bill == nil {
+		return
+	}
+	c.post(&c.admitted, false)
+	c.post(c.afterRead, false)
+	c.post(c.reserved, false)
+	c.postMeters()
+	c.bill.Commit()
+	c.bill.Send(c.Context)
+}
+
+// billRunningCalls bills meters as they go, until the Engine has closed.
+func (e *Engine) billRunningCalls() (stop func() error) {
+	ticker, stopped := time.NewTicker(postInterval), make(chan struct{})
+	go func() {
+		for {
+			select {
+			case <-ticker.C:
+			case <-stopped:
+				return
+			}
+			for key := range e.metered.Range {
+				c := key.(*call)
+				if c.metering.ticks++; c.metering.ticks == 1 {
+					continue
+				}
+				if c.postMeters(); c.bill != nil && c.metering.ticks%2 == 0 {
+					c.bill.SendSoon(c.Context)
+				}
+			}
+		}
+	}()
+	return func() error {
+		ticker.Stop()
+		close(stopped)
+		return nil
 	}
 }

@@ -42,6 +42,9 @@ func raisePanic(err error) {
 	}
 }
 
+// errUnknownFate marks a settlement that a user's store has failed after it ran. It cannot be sent again.
+var errUnknownFate = errors.New("it may have been applied")
+
 // applyTo returns the operations after store has applied them. After a failure it
 // returns copies with err set, and reads only fields that no store writes.
 func (tx *Transaction) applyTo(ctx context.Context, store Store) (ops []operation) {
@@ -62,7 +65,13 @@ func (tx *Transaction) applyTo(ctx context.Context, store Store) (ops []operatio
 			ops[i].hold, ops[i].err = op.hold, err
 		}
 	}()
-	err = store.Apply(ctx, tx)
+	switch err = store.Apply(ctx, tx); {
+	case err == nil || tx.kind != settling || tx.reached.Load():
+	case tx.ran.Load():
+		err = fmt.Errorf("%w: %w", errUnknownFate, err)
+	default:
+		err = notSent(err)
+	}
 	return tx.ops
 }
 
@@ -125,11 +134,17 @@ func (op *operation) mustBeProvisional() bool {
 // confirm makes the provisional charges ordinary ones.
 func (l *Limiter) confirm(ctx context.Context, charges []*operation) {
 	var ops []operation
+	var confirmed []*operation
 	for _, op := range charges {
 		if op.provisional && !op.callerConfirms {
-			ops = append(ops, op.settlement(count.Unreserve))
+			ops, confirmed = append(ops, op.settlement(count.Unreserve)), append(confirmed, op)
 			op.provisional, op.Reserve = false, false
 		}
 	}
-	_ = l.settle(ctx, ops) // an unconfirmed charge counts all the same
+	ops, _ = l.settle(ctx, ops) // an unconfirmed charge counts all the same
+	for i, op := range confirmed {
+		if st := ops[i].Statement; st != nil && op.Statement != nil && st.Period == op.Statement.Period {
+			op.Statement = st // only now is it known to be overage
+		}
+	}
 }

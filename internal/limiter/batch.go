@@ -16,7 +16,8 @@ import (
 // rules. All records are encoded as stored values are. An operation begins with:
 //
 //	OPERATION   its length, action and flags; its key; how many equal calls it stands
-//	            for; its rule's number of limits, and where those begin; the cost
+//	            for; its rule's number of limits; 1 if it has a BALANCE; where its limits
+//	            begin; the cost
 //
 // The records that follow it, and those of its rule, are package count's.
 //
@@ -47,7 +48,7 @@ var batchLua string
 var batchScript = sync.OnceValue(func() string {
 	return count.Script(strings.ReplaceAll(batchLua, "MOVED", "'"+redislink.Moved+"'"),
 		map[string]int64{"READ": actionRead, "REWRITE": actionRewrite, "LAST": lastFlag, "SHADOW": shadowFlag, "LATCHED": latchMark},
-		map[string]string{"OPERATION": "HBBHHBId", "REWRITING": "dd", "REWRITTEN_KEY": "Hd", "LATCH": "Bdd", "REPLY": "dH", "EXCEPTION": "HBd", "SIZED": "BIc0"})
+		map[string]string{"OPERATION": "HBBHHBBId", "REWRITING": "dd", "REWRITTEN_KEY": "Hd", "LATCH": "Bdd", "REPLY": "dH", "EXCEPTION": "HBd", "SIZED": "BIc0"})
 })
 
 // A slot is where a transaction stands in its batch.
@@ -149,7 +150,7 @@ func (b *batch) join(tx *Transaction) bool {
 	k := &b.keys[op.key]
 	joinable := tx.kind == taking && len(tx.ops) == 1 && op.hold == nil && op.Cost > 0 && op.Cost <= count.MaxUnits/batchCalls
 	if joinable && k.latest != nil && k.latest.slot.rank+1 < batchCalls {
-		if other := &k.latest.ops[0]; other.Cost == op.Cost && other.Reserve == op.Reserve && other.rule.decidesLike(op.rule) {
+		if other := &k.latest.ops[0]; other.Cost == op.Cost && other.Reserve == op.Reserve && other.Balance == op.Balance && other.rule.decidesLike(op.rule) {
 			tx.slot, k.latest = slot{k.latest.slot.first, k.latest.slot.rank + 1}, tx
 			binary.LittleEndian.PutUint16(b.ops[k.offset+timesOffset:], uint16(tx.slot.rank+1))
 			return true
@@ -181,7 +182,7 @@ func (op *operation) action(kind kind) byte {
 		return count.ActionClose
 	case op.hold != nil:
 		return count.ActionReport
-	case op.StartAt <= 0: // a fallback's debt
+	case op.StartAt <= 0, op.CancelledOverage > 0: // a fallback's debt, or overage to take back
 		return actionRead
 	default:
 		return count.ActionSettle
@@ -192,7 +193,7 @@ func (b *batch) appendOperation(tx *Transaction, i int, now int64) {
 	op, start := &tx.ops[i], len(b.ops)
 	action, flags := op.action(tx.kind), lastFlag*bit(i == len(tx.ops)-1)+shadowFlag*bit(op.rule.Shadow && tx.kind == taking)
 	out := count.AppendCount(count.AppendCount(append(b.ops, 0, 0, action, byte(flags)), int(op.key)+firstKey), 1)
-	out = binary.LittleEndian.AppendUint32(append(out, byte(len(op.rule.Limits))), uint32(b.placeOf(op.rule, now)+1))
+	out = binary.LittleEndian.AppendUint32(append(out, byte(len(op.rule.Limits)), byte(bit(op.Balance != nil))), uint32(b.placeOf(op.rule, now)+1))
 	out = count.AppendNumbers(out, op.Cost*bit(tx.kind == taking))
 	out = count.AppendOp(out, op.arithmetic(), action)
 	binary.LittleEndian.PutUint16(out[start:], uint16(len(out)-start))
@@ -225,7 +226,7 @@ func (b *batch) placeOf(rule *Rule, now int64) int {
 func (b *batch) appendRewrite(tx *Transaction, args []any, first int) []any {
 	w, start := tx.rewrite, len(b.ops)
 	out := count.AppendCount(count.AppendCount(append(b.ops, 0, 0, actionRewrite, lastFlag), len(tx.ops)), firstValue+len(args)-first-2)
-	out = count.AppendNumbers(append(out, 0, 0, 0, 0, 0), 0, w.token, w.latchFor)
+	out = count.AppendNumbers(append(out, 0, 0, 0, 0, 0, 0), 0, w.token, w.latchFor)
 	for i, k := range w.keys {
 		out = count.AppendNumbers(count.AppendCount(out, int(tx.ops[i].key)+firstKey), k.expires)
 		args = append(args, k.read, k.next)

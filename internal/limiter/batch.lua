@@ -56,12 +56,12 @@ local function run(time, values)
   local staged, n, failed = {}, 0, false -- a call's changes, until all of its rules have room
 
   while p < #ops do
-    local size, action, flags, k, times, limits, rule, cost, records = read(OPERATION, ops, p)
+    local size, action, flags, k, times, limits, balances, rule, cost, records = read(OPERATION, ops, p)
     local wanted, ok, value, ending, done = cost * times, false, nil, nil, nil
     if action < READ and not failed then
-      ok, value, ending, done = pcall(change, values[k] or '', action, rule, limits, cost, wanted, ops, records)
+      ok, value, ending, done = pcall(change, values[k] or '', action, rule, limits, cost, wanted, ops, records, balances > 0)
       if ok and not value and done and cost > 0 and done >= cost then -- some of several equal calls fit
-        value, ending, done = change(values[k] or '', action, rule, limits, cost, done - done % cost)
+        value, ending, done = change(values[k] or '', action, rule, limits, cost, done - done % cost, ops, records, balances > 0)
       end
     end
 

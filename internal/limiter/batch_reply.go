@@ -187,6 +187,9 @@ func (r *reply) describeApplied(tx *Transaction) bool {
 			k.state.DescribeCharged(op.arithmetic(), r.now)
 			k.rewound = true
 		}
+		if st := op.Statement; st != nil && st.Checkpoint.At > 0 {
+			st.Checkpoint.Value = k.value
+		}
 	}
 	return true
 }

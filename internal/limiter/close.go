@@ -8,9 +8,9 @@ import (
 )
 
 const (
-	// Close gives up on a store that has taken nothing for closePatience. That is long
-	// enough to notice that Redis has just come back.
-	closePatience, closePause = time.Second, 20 * time.Millisecond
+	// Close gives up on a store that has taken nothing for closePatience. That is long enough to
+	// notice that Redis has just come back: after many failures, go-redis dials only once a second.
+	closePatience, closePause = 2500 * time.Millisecond, 20 * time.Millisecond
 	// backgroundTimeout ends work that no call waits for, where a user's store hangs.
 	backgroundTimeout = 10 * time.Second
 )
@@ -28,6 +28,8 @@ func (l *Limiter) Close() error {
 	defer cancel()
 	err := l.prefetcher.close(ctx)
 
+	l.fallback.ending.Store(true)
+	defer l.fallback.ending.Store(false)
 	left, since := arrears{units: -1}, time.Now()
 	for ctx.Err() == nil {
 		l.pools.reportAll(ctx, true)
@@ -43,11 +45,14 @@ func (l *Limiter) Close() error {
 		}
 		time.Sleep(closePause)
 	}
+	if l.balances != nil {
+		l.restoreDue(ctx) // a key that this misses is restored by its next call
+	}
 	if left.units += l.pools.lostUnits(); left.units > 0 {
 		err = errors.Join(err, fmt.Errorf("%w: it lacks %d units that calls have used", ErrUnavailable, left.units))
 	}
 	if _, lost := l.outbox.count(); lost+left.settlements > 0 {
-		err = errors.Join(err, fmt.Errorf("%w: it lacks %d settlements, whose reservations stay charged", ErrUnavailable, lost+left.settlements))
+		err = errors.Join(err, fmt.Errorf("%w: it lacks %d settlements, whose reservations may stay charged", ErrUnavailable, lost+left.settlements))
 	}
 	if left.doubts > 0 {
 		err = errors.Join(err, fmt.Errorf("%w: it has not said whether it applied %d charges or settlements", ErrUnavailable, left.doubts))

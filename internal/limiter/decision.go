@@ -70,15 +70,13 @@ func (d *Decision) Settle(ctx context.Context, costs ...int64) error {
 			ops = append(ops, op.settlement(op.Final))
 		}
 	}
-	if err := d.limiter.settle(ctx, ops); err != nil {
-		return err // the store may still be writing to ops
-	}
+	ops, err := d.limiter.settle(ctx, ops)
 	for _, op := range d.charges {
 		if op.Reserve && !op.provisional {
-			op.Counted, ops = ops[0].Counted, ops[1:]
+			op.Counted, op.settled, ops = ops[0].Counted, ops[0].Statement, ops[1:]
 		}
 	}
-	return nil
+	return err
 }
 
 // Confirm makes the provisional checks ordinary charges, which Cancel can still give
@@ -104,6 +102,12 @@ func (d *Decision) Cancel(ctx context.Context) error {
 func (op *operation) settlement(final int64) operation {
 	s := operation{request: op.request}
 	s.Final, s.StartAt, s.PeriodEnd = final, op.StartAt, op.PeriodEnd
+	if final == 0 && !op.Reserve && op.Statement != nil {
+		s.CancelledOverage = op.Statement.Overage
+	}
+	if s.Balance != nil {
+		s.Balance = noBalance
+	}
 	return s
 }
 
@@ -115,18 +119,19 @@ func (l *Limiter) refund(ctx context.Context, charges []*operation) error {
 			ops = append(ops, op.settlement(0))
 			continue
 		}
-		unused, _ := op.hold.pool.adopt(op, 0)
+		unused := op.hold.pool.adopt(op, nil, 0)
 		unused.release()
 		errs = append(errs, op.hold.pool.report(context.WithoutCancel(ctx), false))
 	}
-	return errors.Join(append(errs, l.settle(ctx, ops))...)
+	_, err := l.settle(ctx, ops)
+	return errors.Join(append(errs, err)...)
 }
 
-// settle sends each operation to the store that charged it. After an error from Redis,
+// settle sends each operation to the store that charged it, and returns the outcomes. After an error from Redis,
 // it is sent again in the background.
-func (l *Limiter) settle(ctx context.Context, ops []operation) (err error) {
+func (l *Limiter) settle(ctx context.Context, ops []operation) (_ []operation, err error) {
 	if len(ops) == 0 {
-		return nil
+		return nil, nil
 	}
 	ops = l.deliver(context.WithoutCancel(ctx), ops)
 	for i := range ops {
@@ -137,5 +142,5 @@ func (l *Limiter) settle(ctx context.Context, ops []operation) (err error) {
 		}
 	}
 	raisePanic(err)
-	return err
+	return ops, err
 }

@@ -18,6 +18,7 @@ type fallback struct {
 	memory   *MemoryStore
 	seen     *lastSeen
 	standard Store       // of the rules that name none
+	ending   atomic.Bool // the Limiter is closing, so what running calls have reserved is owed too
 	inUse    atomic.Bool // written under memory.mu
 
 	// These belong to maintain.
@@ -44,7 +45,7 @@ func (f *fallback) prepareKey(r *storedKey, op *operation) {
 	}
 	r.debt.BeforeCall(op.rule.terms(), f.memory.now())
 	r.debt.key = request{
-		rule: op.rule, limiter: op.limiter, store: cmp.Or(op.rule.Store, f.standard), seen: f.seen, id: op.id, valueHash: op.valueHash,
+		rule: op.rule, limiter: op.limiter, store: cmp.Or(op.rule.Store, f.standard), seen: f.seen, id: op.id, valueHash: op.valueHash, recorded: op.recorded,
 	}
 	if !f.inUse.Swap(true) {
 		repeat(f, repayInterval, (*fallback).maintain)
@@ -58,7 +59,7 @@ func (f *fallback) mirror(failed *operation) {
 		return
 	}
 	op := failed.settlement(failed.Final)
-	if op.Reserve = false; failed.hold != nil { // reservations are plain charges here
+	if op.Reserve, op.Balance = false, nil; failed.hold != nil { // reservations are plain charges here
 		op.hold = &holding{Holding: count.Holding{Report: failed.hold.Report}}
 	}
 	settle := func(s *count.State) { s.ApplySettlement(op.arithmetic(), f.memory.now()) }
@@ -87,6 +88,9 @@ func (op *operation) assumesNoGrant() bool {
 	return op.rule.Limits[op.rule.terms().Longest()].Per != 0 || op.rule.OnStoreError == OnStoreErrorAllow
 }
 
+// uncounted is the store of a charge that is billed although its own store has failed.
+var uncounted Store = &failedStore{}
+
 // fallBack decides the failed operations as their rules' OnStoreError says.
 func (l *Limiter) fallBack(ctx context.Context, ops []operation) error {
 	for i := range ops {
@@ -94,7 +98,7 @@ func (l *Limiter) fallBack(ctx context.Context, ops []operation) error {
 		if p, ok := errors.AsType[*storePanic](op.err); ok {
 			return p
 		}
-		if op.err != nil && op.assumesNoGrant() {
+		if op.err != nil && !op.Forced && op.assumesNoGrant() {
 			op.err, op.degraded, op.Status = nil, true, count.TooCostly
 			op.rule.terms().DescribeTooCostly(op.Cost, op.Usage)
 		}
@@ -108,14 +112,17 @@ func (l *Limiter) fallBack(ctx context.Context, ops []operation) error {
 			return ctx.Err()
 		case op.seen != nil && isOutage(op.err):
 			again := op.withoutOutcome()
-			again.store, again.degraded = l.fallback, true
+			again.store, again.degraded, again.Balance = l.fallback, true, nil
 			local = append(local, again)
 		default:
 			// If another rule has refused the call, report that refusal rather than the error.
 			if overall, _ := worst(ops); overall < count.Limited && !op.rule.Shadow && op.rule.OnStoreError != OnStoreErrorAllow {
 				return &StoreError{Rule: op.rule, Err: op.err}
 			}
-			op.err, op.degraded, op.Usage = nil, true, nil
+			if op.err, op.degraded, op.Usage = nil, true, nil; op.Forced || op.billed && l.balances != nil {
+				op.Charged, op.store, op.hold = true, uncounted, nil
+				op.guessStatement()
+			}
 		}
 	}
 	if len(local) == 0 {
@@ -138,4 +145,9 @@ func (l *Limiter) fallBack(ctx context.Context, ops []operation) error {
 		}
 	}
 	return nil
+}
+
+// isFinal reports whether an operation that has failed would do so for ever.
+func isFinal(err error) bool {
+	return errors.Is(err, redislink.ErrClosed) || errors.Is(err, count.ErrCorrupt)
 }

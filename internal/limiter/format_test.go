@@ -94,24 +94,25 @@ func TestFormat2StillOpens(t *testing.T) {
 	minute, monthEnd := time.Minute.Microseconds(), instant("2027-01-01T00:00:00Z")
 	entry := record(nil, now-5, now-5, 3, 0)
 	series := func(kind byte, rate, refundable int64) string {
-		return record([]byte{kind}, minute) + record([]byte{1, 0}, 3, rate, 0, refundable, now+minute) + entry
+		return record([]byte{kind}, minute, 11) + record([]byte{1, 0}, 3, rate, 0, refundable, now+minute) + entry
 	}
 	perMinute, monthly := count.Limit{Count: 10, Per: time.Minute}, count.Limit{Count: 10, Calendar: count.CalendarMonth}
-	month := record([]byte{7}, 31*count.OneDay, monthEnd) + entry
+	month := record([]byte{7}, 31*count.OneDay, 11, monthEnd) + entry
 	for name, c := range map[string]struct {
 		value     string
 		rule      *Rule
 		remaining int64 // after one more unit
 	}{
-		"fixed":   {head(1, 0) + record([]byte{0}, minute, 0) + entry, version(count.FixedWindow, perMinute), 6},
+		"fixed":   {head(1, 0) + record([]byte{0}, minute, 11, 0) + entry, version(count.FixedWindow, perMinute), 6},
 		"sliding": {head(1, 0) + series(1, 0, 0), version(count.SlidingWindow, perMinute), 6},
 		"bucket":  {head(1, 0) + series(2, 10, 3), version(count.TokenBucket, perMinute), 6},
-		"hold":    {head(1, 1) + record(nil, 0) + record([]byte{1, 0}, 77, now+minute, 5, 3, 3) + month, version(count.FixedWindow, monthly), 4},
+		"hold":    {head(1, 1) + record(nil, 0) + record([]byte{1, 0}, 77, now+minute, 5, 3, 3, 0) + month, version(count.FixedWindow, monthly), 4},
 		"grants": {
-			head(1, 2) + record(nil, 20, 300, 0, 0, 0, 0, 3, 11, monthEnd, 0, 0, monthEnd, 0, 0, 0, monthEnd) + month,
+			head(1, 2) + record(nil, 20, 300, 0, 0, 0, 0, 3, 11, monthEnd, 0, 0, 9e15, monthEnd, 0, 0, 0, monthEnd) + record([]byte{2}, 7, 0, 20, 20, 8, 9e15, 300, 300) + month,
 			version(count.FixedWindow, monthly), 326,
 		},
-		"queue": {head(1, 4) + month + record(nil, now, now+minute) + "\x00\x00", version(count.FixedWindow, monthly), 6},
+		"billing": {head(1, 4) + record(nil, 0, monthEnd, 0, 2, 0, 1, monthEnd) + month, version(count.FixedWindow, monthly), 8},
+		"queue":   {head(1, 8) + month + record(nil, now, now+minute) + "\x00\x00", version(count.FixedWindow, monthly), 6},
 	} {
 		t.Run(name, func(t *testing.T) {
 			eachLua(t, 1, func(t *testing.T, client *luaServer, _ uint64) {

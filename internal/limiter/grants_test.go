@@ -11,8 +11,7 @@ import (
 
 func adjustTx(rule *Rule, key, id string, kind count.Change, units int64) *Transaction {
 	op := newTestOp(rule, key, 1)
-	op.Final = units
-	return newAdjustment(kind, op, key, id)
+	return newAdjustment(&count.Adjustment{Change: kind, Units: units}, op, key, id)
 }
 
 // adjust returns how many units took effect.

@@ -46,7 +46,7 @@ type snapshot struct {
 	expires     int64   // by ours
 	fullness    float32 // of its fullest limit; above 1 for a ban
 	length      uint8
-	short       [67]byte
+	short       [75]byte
 	long        []byte
 }
 
@@ -64,7 +64,7 @@ func (snap *snapshot) unpack(s *count.State) {
 	if value == nil {
 		value = snap.short[:snap.length]
 	}
-	s.Restore(string(value), snap.at, snap.at-snap.localAt)
+	s.Recall(string(value), snap.at, snap.at-snap.localAt)
 }
 
 func (snap *snapshot) priority(now int64) float32 {

@@ -31,6 +31,7 @@ type Limiter struct {
 	prefetcher *prefetcher
 	pools      *pools
 	outbox     outbox
+	balances   *balances // nil without a ledger
 }
 
 // New returns a Limiter that counts in store or, if that is nil, in memory.
@@ -74,6 +75,13 @@ type Check struct {
 	// Metered makes Cost the first reservation of the result's [Meter], which Settle and
 	// Cancel leave alone. If less is left it takes that; a call that waits takes one unit.
 	Metered bool
+	// Billed says that someone pays for the units. They count even while the rule is a Shadow,
+	// and a key with a period is restored from the Limiter's ledger.
+	Billed bool
+	// Itemized has the store give a Statement for [Items] and [Spent].
+	Itemized bool
+	// Blocked refuses the call whatever the key has been granted.
+	Blocked bool
 
 	spends int64 // for a Meter's later reservations, the units that its Spend needs
 }
@@ -142,7 +150,17 @@ func (l *Limiter) takeAny(ctx context.Context, mayWait bool, checks []Check) (*D
 // Inspect returns the result that a call of cost 1 would get, and charges nothing.
 // Units that other Limiters have prefetched count as used.
 func (l *Limiter) Inspect(ctx context.Context, rule *Rule, key string) (Result, error) {
-	op, err := l.single(ctx, inspecting, rule, key)
+	op, err := l.single(ctx, inspecting, rule, key, false)
+	if err != nil {
+		return Result{}, err
+	}
+	return op.inspection(), nil
+}
+
+// Recall is Inspect for an operator, who has no call to take a count from. A Count or an Overage of
+// 1e15 stands for the one that a call last brought. If none has, the result's Count is still 1e15.
+func (l *Limiter) Recall(ctx context.Context, rule *Rule, key string) (Result, error) {
+	op, err := l.single(ctx, inspecting, rule, key, true)
 	if err != nil {
 		return Result{}, err
 	}
@@ -151,7 +169,7 @@ func (l *Limiter) Inspect(ctx context.Context, rule *Rule, key string) (Result, 
 
 // Reset forgets what a key has used, and lifts its ban. Its grants stay.
 func (l *Limiter) Reset(ctx context.Context, rule *Rule, key string) error {
-	op, err := l.single(ctx, resetting, rule, key)
+	op, err := l.single(ctx, resetting, rule, key, false)
 	if err != nil {
 		return err
 	}
@@ -163,7 +181,7 @@ func (l *Limiter) Reset(ctx context.Context, rule *Rule, key string) error {
 	return l.fallback.Apply(ctx, &Transaction{kind: resetting, ops: []operation{*op}})
 }
 
-func (l *Limiter) single(ctx context.Context, kind kind, rule *Rule, key string) (*operation, error) {
+func (l *Limiter) single(ctx context.Context, kind kind, rule *Rule, key string, recall bool) (*operation, error) {
 	if err := rule.Validate(); err != nil {
 		return nil, err
 	}
@@ -173,7 +191,7 @@ func (l *Limiter) single(ctx context.Context, kind kind, rule *Rule, key string)
 	if p := l.pools.find(&op.request); p != nil && kind == resetting {
 		_ = p.report(ctx, false) // or what was spent before the reset would count after it
 	}
-	op.Usage = make([]count.Usage, len(rule.Limits))
+	op.Usage, op.RecallsCounts = make([]count.Usage, len(rule.Limits)), recall
 	if kind == inspecting {
 		l.fallback.repayFirst(ctx, tx.ops)
 	}
@@ -183,13 +201,19 @@ func (l *Limiter) single(ctx context.Context, kind kind, rule *Rule, key string)
 	return op, nil
 }
 
+func (l *Limiter) storeOf(rule *Rule) Store { return cmp.Or(rule.Store, l.store) }
+
 func (l *Limiter) newOperation(c Check) operation {
 	op := operation{request: request{
-		rule: c.Rule, limiter: l, store: cmp.Or(c.Rule.Store, l.store), Request: count.Request{Cost: c.least(), Running: c.spends > 0},
-		id: keyhash.Sum(c.Rule.Scope, c.Rule.Name, c.Key), valueHash: redislink.ValueHash(c.Key),
+		rule: c.Rule, limiter: l, store: l.storeOf(c.Rule), billed: c.Billed,
+		Request: count.Request{Cost: c.least(), Running: c.spends > 0, Forced: c.Billed && c.Rule.Shadow, Itemized: c.Itemized},
+		id:      keyhash.Sum(c.Rule.Scope, c.Rule.Name, c.Key), valueHash: redislink.ValueHash(c.Key),
 	}}
+	if c.Billed && l.balances != nil && c.Rule.terms().HasPeriod() {
+		op.Balance, op.recorded = noBalance, true
+	}
 	switch {
-	case c.Metered && c.Rule.Shadow: // it overdraws
+	case c.Metered && c.Rule.Shadow && !c.Billed: // it overdraws
 		op.Most = op.Cost
 	case c.Metered:
 		op.Most = max(min(c.Cost, count.MaxUnits), op.Cost)

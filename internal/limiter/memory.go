@@ -61,6 +61,7 @@ func NewMemoryStore(opts MemoryOptions) *MemoryStore {
 
 // Apply implements [Store].
 func (m *MemoryStore) Apply(_ context.Context, tx *Transaction) error {
+	tx.reached.Store(true)
 	keys, states := make([]*storedKey, 0, 4), make([]*count.State, 0, 4)
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -41,6 +41,8 @@ func (l *Limiter) deliver(ctx context.Context, ops []operation) []operation {
 			l.settled(op)
 		} else if errors.Is(op.err, redislink.ErrNotSent) {
 			l.sendLater(op)
+		} else if errors.Is(op.err, errUnknownFate) {
+			l.outbox.addLost()
 		}
 	}
 	return ops
@@ -60,10 +62,15 @@ func (l *Limiter) sendLater(op *operation) {
 	defer o.mu.Unlock()
 	switch {
 	case op.hold != nil: // its pool reports again
+	case op.recorded && op.Cost == 0: // the ledger has it
 	case len(o.unsent) >= maxUnsent || errors.Is(op.err, redislink.ErrClosed):
 		o.lost++
 	default:
-		if o.unsent = append(o.unsent, op.settlement(op.Final)); !o.running {
+		final := op.Final
+		if op.recorded { // any more comes from the ledger
+			final = min(final, op.Cost)
+		}
+		if o.unsent = append(o.unsent, op.settlement(final)); !o.running {
 			o.running = true
 			repeat(l, resendInterval, (*Limiter).keepResending)
 		}
@@ -104,6 +111,12 @@ func (l *Limiter) resend() {
 		o.mu.Unlock()
 		progress = arrived.Load()
 	}
+}
+
+func (o *outbox) addLost() {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.lost++
 }
 
 // count returns how many settlements Redis has yet to get, and how many it never will.
@@ -158,9 +171,7 @@ func followUp(tx *Transaction, fate redislink.Fate) {
 		case fate == redislink.NeverRan:
 			l.sendLater(op)
 		default:
-			l.outbox.mu.Lock()
-			l.outbox.lost++
-			l.outbox.mu.Unlock()
+			l.outbox.addLost()
 		}
 	}
 	if len(refunds) > 0 {

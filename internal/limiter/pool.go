@@ -20,14 +20,21 @@ type pool struct {
 	pools *pools
 	name  poolName
 	owner int64
+	// reporting lines up the reports of a pool with overage. The one that closes the hold learns no totals.
+	reporting sync.Mutex
 
 	mu           sync.Mutex
-	request      request      // of the latest top-up
+	request      *request     // of the latest top-up
 	count.Totals              // as far as this process knows
 	stored       count.Totals // what the store is known to have
 	// earlier has the totals at which the basis changed, until the store has them.
 	earlier []count.Report
 	basis   count.Basis
+
+	period    count.Period    // of the basis, if the store gives statements
+	statement count.Statement // the latest
+	// unreported has the spending that may yet turn out to be overage, in order.
+	unreported []spentUnits
 
 	asking int64 // the most that top-ups on their way may add
 	pinned int64 // what calls were admitted with, until their meters take it over
@@ -43,20 +50,18 @@ type pool struct {
 	reportAt time.Time // when the next report is due
 }
 
+// spentUnits are a tab's part of what a pool has spent, up to a total.
+type spentUnits struct {
+	tab         *tab
+	units, upTo int64
+}
+
 // A holding is an operation's part in a pool.
 type holding struct {
 	count.Holding
 	pool       *pool
 	sentAt     int64
 	generation uint64
-}
-
-// A share is the part of a pool that one meter may spend. Without a pool it is uncounted.
-type share struct {
-	pool       *pool
-	generation uint64
-	left       int64
-	shadow     bool // it may overdraw, and so keeps the pool open
 }
 
 // The caller of each of the following methods holds p.mu.
@@ -83,8 +88,19 @@ func (p *pool) recall() {
 	}
 }
 
-// hear takes in the store's answer to h, by which this process has taken so many units.
-func (p *pool) hear(h *holding, taken int64) {
+// hear takes in the store's answer to op, by which this process has taken so many units.
+func (p *pool) hear(op *operation, taken int64) {
+	h, st := op.hold, op.Statement
+	if st != nil {
+		if h.View.Found { // its totals hold whatever the order of the answers
+			p.shareOverage(h.View.Spent, max(h.View.Overage-p.Overage, 0))
+		} else {
+			p.shareOverage(h.Spent, st.Overage)
+		}
+		if st.Checkpoint.At >= p.statement.Checkpoint.At && (h.sentAt >= p.heardAt || st.Used > p.statement.Used) {
+			p.statement = *st
+		}
+	}
 	v, now := &h.View, p.pools.now()
 	if v.Wanted || p.lapsed(now) || !v.Found && h.Taken > 0 {
 		p.recall()
@@ -107,9 +123,26 @@ func (p *pool) hear(h *holding, taken int64) {
 	// The store answered at some moment after the request, so counting from that never outlasts a window.
 	life := min(v.Basis.NextEnd-v.Now, usableLease)
 	p.basis, p.heardAt, p.usableUntil = v.Basis, h.sentAt, h.sentAt+life-life/clockDrift
+	if st != nil {
+		p.period = st.Period
+	}
 	p.reportAt = time.Now().Add(reportInterval)
 	if p.quiet() && v.Roomy && taken == 0 && !p.request.degraded {
 		p.reportAt = time.Now().Add(quietReportInterval)
+	}
+}
+
+// shareOverage tells the tabs that the store has all up to a total, and that the last of those units were overage.
+func (p *pool) shareOverage(total, overage int64) {
+	p.Overage += overage
+	for len(p.unreported) > 0 && p.unreported[0].upTo-p.unreported[0].units < total {
+		s := &p.unreported[0]
+		later := max(s.upTo-total, 0)
+		units := s.units - later
+		s.tab.reported(units, min(max(s.upTo-later-(total-overage), 0), units))
+		if s.units = later; later == 0 {
+			p.unreported = p.unreported[1:]
+		}
 	}
 }
 
@@ -127,7 +160,7 @@ func (p *pool) refresh(s *share) {
 }
 
 // spend takes units from the share as far as it goes, and counts them all.
-func (p *pool) spend(s *share, units int64) count.Basis {
+func (p *pool) spend(s *share, units int64) {
 	if p.quiet() {
 		if soon := time.Now().Add(reportInterval); soon.Before(p.reportAt) {
 			p.reportAt = soon
@@ -135,7 +168,18 @@ func (p *pool) spend(s *share, units int64) count.Basis {
 	}
 	n := min(units, s.left)
 	s.left, p.Released, p.Spent = s.left-n, p.Released+n, min(p.Spent+units, count.MaxExact)
-	return p.basis
+	if s.tabs == nil || units == 0 {
+		return
+	}
+	tab := s.tabs.add(units, count.Counting{At: p.basis.At, PeriodEnd: p.basis.PeriodEnd}, p.period, p.request, p)
+	if !p.request.hasOverage() {
+		return
+	}
+	if last := len(p.unreported) - 1; last >= 0 && p.unreported[last].tab == tab && p.unreported[last].upTo == p.Spent-units {
+		p.unreported[last].units, p.unreported[last].upTo = p.unreported[last].units+units, p.Spent
+	} else {
+		p.unreported = append(p.unreported, spentUnits{tab, units, p.Spent})
+	}
 }
 
 // The following take the lock themselves.
@@ -150,11 +194,11 @@ func (p *pool) answer(op *operation) {
 			p.doubtUntil = p.pools.now() + count.HoldLease
 		}
 	case op.Charged:
-		p.hear(h, op.Taken)
+		p.hear(op, op.Taken)
 		p.pinned, h.generation = p.pinned+op.Cost, p.generation
 	default:
 		p.users--
-		p.hear(h, 0)
+		p.hear(op, 0)
 	}
 	empty := p.Taken == 0 && p.unused(p.pools.now())
 	p.closing = p.closing || empty
@@ -165,45 +209,27 @@ func (p *pool) answer(op *operation) {
 }
 
 // adopt turns a top-up into a share, and spends units of it that the top-up was asked for.
-func (p *pool) adopt(op *operation, units int64) (share, count.Basis) {
+func (p *pool) adopt(op *operation, billed *tabs, units int64) share {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	s := share{pool: p, generation: p.generation, left: op.Cost, shadow: op.rule.Shadow}
+	s := share{pool: p, generation: p.generation, left: op.Cost, tabs: billed, shadow: op.rule.Shadow && !op.Forced}
 	if p.pinned -= op.Cost; op.hold.generation == p.generation {
 		s.left = op.Taken
 	}
 	if !s.shadow {
 		p.users--
 	}
-	return s, p.spend(&s, units)
+	p.spend(&s, units)
+	return s
 }
 
-// draw spends units if the share covers them, or else nothing. With overdraw it always does.
-func (s *share) draw(units int64, overdraw bool) (_ count.Basis, ok bool) {
-	p := s.pool
-	if p == nil {
-		ok = units <= s.left || overdraw
-		s.left -= min(units, s.left) * bit(ok)
-		return count.Basis{}, ok
-	}
-	now := p.pools.now()
+// describe gives an item of this pool's the latest that the store has said.
+func (p *pool) describe(it *Item) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.refresh(s); !overdraw && (units > s.left || now >= p.usableUntil) {
-		return count.Basis{}, false
+	if period := it.Statement.Period; p.statement.Period == period {
+		it.Statement, it.Current = p.statement, !p.request.degraded
 	}
-	return p.spend(s, units), true
-}
-
-// release gives up what is left of the share. The store learns of it with the next report.
-func (s *share) release() {
-	if p := s.pool; p != nil {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		p.refresh(s)
-		p.Released, p.users = p.Released+s.left, p.users-int(bit(s.shadow))
-	}
-	s.left, s.shadow = 0, false
 }
 
 // reclaim takes back what the meters have not spent, and reports whether there was any.
@@ -218,13 +244,20 @@ func (p *pool) reclaim() bool {
 // report tells the store the totals, and closes the hold if nobody uses it. Unless it
 // is to renew the lease, it sends nothing that the store knows already.
 func (p *pool) report(ctx context.Context, renew bool) error {
+	p.mu.Lock()
+	hasOverage := p.request.hasOverage()
+	p.mu.Unlock()
+	if hasOverage {
+		p.reporting.Lock()
+		defer p.reporting.Unlock()
+	}
 	for {
 		now := p.pools.now()
 		p.mu.Lock()
 		h, last := p.nextReport(now), len(p.earlier) == 0
 		p.closing = p.closing || p.unused(now)
 		h.Closes = p.closing && last
-		op, needless := operation{request: p.request, hold: h}, p.quiet() && !renew && !h.Closes
+		op, needless := operation{request: *p.request, hold: h}, p.quiet() && !renew && !h.Closes
 		// A hold that has lapsed counts for nothing, and is not worth closing.
 		over := h.Closes && (p.Taken == 0 || p.quiet() && p.lapsed(now-(count.HoldLease-usableLease)))
 		p.mu.Unlock()
@@ -256,7 +289,7 @@ func (p *pool) send(ctx context.Context, op operation) error {
 	op = applyByStore(ctx, &Transaction{kind: settling, ops: []operation{op}})[0]
 	if op.err != nil {
 		l.fallback.mirror(&op)
-		if errors.Is(op.err, redislink.ErrClosed) || errors.Is(op.err, count.ErrCorrupt) {
+		if isFinal(op.err) {
 			p.pools.abandon(p)
 		}
 		return &StoreError{Rule: op.rule, Err: op.err}
@@ -264,7 +297,7 @@ func (p *pool) send(ctx context.Context, op operation) error {
 	p.mu.Lock()
 	freed := h.Released > p.stored.Released
 	h.generation = p.generation
-	p.hear(h, 0)
+	p.hear(&op, 0)
 	p.mu.Unlock()
 	if freed {
 		l.settled(&op)

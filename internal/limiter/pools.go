@@ -81,7 +81,7 @@ func (ps *pools) askFor(op *operation) {
 		}
 	}
 	defer p.mu.Unlock()
-	p.request, p.asking, p.users = op.request, p.asking+op.Most, p.users+1
+	p.request, p.asking, p.users = new(op.request), p.asking+op.Most, p.users+1
 	op.hold = p.nextReport(now)
 }
 

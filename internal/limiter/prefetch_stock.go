@@ -58,6 +58,7 @@ func (op *operation) outlook(requestedAt, now int64) (expires, room int64) {
 
 // Apply implements [Store], for the refund of calls that were cancelled.
 func (s *stock) Apply(ctx context.Context, tx *Transaction) error {
+	tx.reached.Store(true)
 	var units int64
 	for i := range tx.ops {
 		units += tx.ops[i].Cost

@@ -30,7 +30,7 @@ func (c *call) precharge(ctx context.Context, ops []operation, wait time.Duratio
 			rule.Limits[j].Exempt = l.Exempt || left <= wait
 		}
 		if rule.terms().Exempt() < len(rule.Limits) {
-			again := c.retry(op)
+			again := c.limiter.retry(op)
 			again.rule, again.WaitBudget, again.Most = &rule, 0, min(again.Most, again.Cost)
 			tx.ops = append(tx.ops, again)
 		}
@@ -73,7 +73,7 @@ func (c *call) releaseLeakyPlaces(ctx context.Context, current *operation) (agai
 		if op.rule.Algorithm != count.LeakyBucket {
 			return false
 		}
-		passed, again = append(passed, op), append(again, c.retry(op))
+		passed, again = append(passed, op), append(again, c.limiter.retry(op))
 		return true
 	})
 	c.undo(ctx, passed)

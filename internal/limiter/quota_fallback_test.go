@@ -145,8 +145,8 @@ func TestAnAdjustmentsIDIsAHashInAKeyOfItsOwn(t *testing.T) {
 	expect.Equal(t, "keys", len(keys), 51)
 	for _, key := range keys {
 		value := client.Get(t.Context(), key).Val()
-		if strings.Contains(key+value, "invoice") || len(value) > 200 || client.TTL(t.Context(), key).Val() < 89*24*time.Hour {
-			t.Errorf("%s is %s", key, value)
+		if strings.Contains(key+value, "invoice") || len(value) > 250+32*32 || client.TTL(t.Context(), key).Val() < 89*24*time.Hour {
+			t.Errorf("%s is %q", key, value) // a key tells 32 grants apart, in 32 bytes each
 		}
 	}
 }

@@ -38,7 +38,7 @@ func randomEnd(r *rand.Rand, now int64) time.Time {
 
 // As TestMemoryTextAndLuaAgree, with periods and adjustments. It also compares what is stored.
 func TestMemoryTextAndLuaAgreeOnQuotas(t *testing.T) {
-	eachLua(t, 30, func(t *testing.T, client *luaServer, seed uint64) {
+	eachLua(t, 60, func(t *testing.T, client *luaServer, seed uint64) {
 		r, now := rand.New(rand.NewPCG(seed, 12)), int64(startOfTests)
 		lua, prefix := luaWorld(t, client)
 		apply := agreeing(t, seed, memoryWorld(t), textWorld(t), lua)
@@ -46,6 +46,7 @@ func TestMemoryTextAndLuaAgreeOnQuotas(t *testing.T) {
 		rules := []*Rule{randomQuota(r, "a", wait, now), randomQuota(r, "b", wait, now)}
 		former := slices.Clone(rules)
 		var open []operation
+		plans := rand.New(rand.NewPCG(seed, 13)) // for the odd seeds
 		for range 60 {
 			now += pick(r, 0, 0, 1, r.Int64N(count.OneHour/30), r.Int64N(count.OneHour), count.OneHour-now%count.OneHour, r.Int64N(count.OneDay))
 			i := r.IntN(2)
@@ -63,6 +64,11 @@ func TestMemoryTextAndLuaAgreeOnQuotas(t *testing.T) {
 			}
 			l.Exempt = len(rule.Limits) > 1 && r.IntN(20) == 0
 			l.Count = pick(r, l.Count, l.Count, l.Count, l.Count, 7, count.MaxUnits)
+			if seed%2 == 1 && l.Per == 0 {
+				if l.Overage = pick[int64](plans, 6, 6, 6, 0); !l.ResetsAt.IsZero() {
+					l.StartsAt = time.UnixMicro(now - now%pick(plans, count.OneDay, count.OneDay, count.OneHour))
+				}
+			}
 
 			var batch []*Transaction
 			for range pick(r, 1, 1, 4) {
@@ -76,6 +82,9 @@ func TestMemoryTextAndLuaAgreeOnQuotas(t *testing.T) {
 						kind = max(kind, count.Charging)
 					}
 					tx = adjustTx(&rule, "key", strconv.Itoa(r.IntN(100)), kind, 1+r.Int64N(12))
+					if tx.change.Grant = 1 + plans.Int64N(3); seed%2 == 1 && kind == count.GrantingUntilUsed {
+						tx.change.Change, tx.change.Expires = pick(plans, kind, kind, count.Revoking), now+plans.Int64N(count.OneDay)
+					}
 				case n < 14 && len(open) > 0:
 					j := len(open) - 1 - r.IntN(min(len(open), 3))
 					tx = &Transaction{kind: settling, ops: []operation{open[j].settlement(pick(r, 0, 0, 1, open[j].Cost+2))}}

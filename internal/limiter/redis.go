@@ -38,6 +38,7 @@ const firstLatchPause, lastLatchPause = 500 * time.Microsecond, 8 * time.Millise
 
 // Apply implements [Store]. On Cluster, keys in different slots are decided apart.
 func (s *RedisStore) Apply(ctx context.Context, tx *Transaction) error {
+	tx.reached.Store(true)
 	if !s.allowEviction && tx.takesFromQuota() {
 		if err := s.link.CheckEviction(ctx); err != nil {
 			return err

@@ -106,7 +106,7 @@ func (r *refusalCache) remember(m cacheMiss, d *Decision) {
 	if m.slot == nil || slices.ContainsFunc(d.Results, func(res Result) bool { return res.Degraded }) {
 		return // after a store's failure, d.first does not hold the outcome
 	}
-	if overall, _ := worst(d.first.ops); overall < count.Limited {
+	if overall, _ := worst(d.first.ops); overall < count.Limited || overall == count.NeedsBalance {
 		if known := m.slot.Load(); known != nil && known.ops[0].id == d.first.ops[0].id {
 			m.slot.CompareAndSwap(known, nil)
 		}

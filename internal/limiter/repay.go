@@ -129,7 +129,10 @@ func (f *fallback) pay(ctx context.Context, r *storedKey, key operation) error {
 		charge, rule := key, *key.rule
 		rule.Limits = part.Limits
 		charge.rule, charge.StartAt, charge.Final, charge.PeriodEnd = &rule, part.StartAt, part.Final, part.PeriodEnd
-		err := key.limiter.deliver(ctx, []operation{charge})[0].err
+		var err error
+		if rest := charge.besideLedger(); rest.rule.terms().Exempt() < len(rule.Limits) {
+			err = key.limiter.deliver(ctx, []operation{rest})[0].err
+		}
 		f.memory.mu.Lock()
 		r.debt.Paid(charge.arithmetic(), f.memory.now())
 		f.memory.mu.Unlock()
@@ -138,6 +141,19 @@ func (f *fallback) pay(ctx context.Context, r *storedKey, key operation) error {
 		}
 	}
 	return nil
+}
+
+// besideLedger returns the part of a repayment that the key will not get from its ledger.
+func (op operation) besideLedger() operation {
+	if op.recorded {
+		rule := *op.rule
+		rule.Limits = slices.Clone(rule.Limits)
+		for i := range rule.Limits {
+			rule.Limits[i].Exempt = rule.Limits[i].Exempt || i == op.rule.terms().Longest() || op.StartAt == count.SpendGrants
+		}
+		op.rule, op.recorded = &rule, false
+	}
+	return op
 }
 
 func (r *storedKey) unitsOwed(now int64) (units int64, open bool) {
@@ -201,6 +217,7 @@ func (f *fallback) repay(ctx context.Context, keys []*storedKey, probe bool) (er
 	var payments []*payment
 	f.memory.mu.Lock()
 	for _, r := range keys {
+		r.debt.Final = f.ending.Load()
 		if units, open := r.unitsOwed(f.memory.now()); r.InHeap() && ctx.Err() == nil && (probe || units > 0 || !open) {
 			payments = append(payments, f.startPayment(ctx, r))
 		}

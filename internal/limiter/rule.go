@@ -143,6 +143,14 @@ func (r *Rule) validateLimit(i int) error {
 		return r.invalid("unknown Limits[%d].Calendar %d", i, l.Calendar)
 	case l.Location != nil && l.Calendar == 0:
 		return r.invalid("Limits[%d].Location is set, but only a Calendar has one", i)
+	case !l.StartsAt.IsZero() && l.ResetsAt.IsZero():
+		return r.invalid("Limits[%d].StartsAt is set, but only a limit with ResetsAt has one", i)
+	case l.Overage < 0 || l.Overage > count.MaxUnits:
+		return r.invalid("Limits[%d].Overage is %d, want 0 to 1e15", i, l.Overage)
+	case l.Overage > 0 && (l.Per != 0 || i != r.terms().Longest()):
+		return r.invalid("Limits[%d].Overage is set, but only the longest limit can have one, if it has a Calendar or ResetsAt", i)
+	case r.Prefetch != 0 && (l.Overage > 0 || !l.StartsAt.IsZero()):
+		return r.invalid("Prefetch is set, but prefetched units cannot follow Limits[%d]'s Overage or StartsAt", i)
 	case periods > 1:
 		return r.invalid("Limits[%d] has more than one of Per, Calendar and ResetsAt", i)
 	case periods == 0 || l.Per < 0 || l.Per > count.MaxSpan || l.Per%time.Millisecond != 0:

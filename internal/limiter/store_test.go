@@ -12,6 +12,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/protoguard/protoguard/internal/limiter"
+	"github.com/protoguard/protoguard/internal/testing/expect"
 	"github.com/protoguard/protoguard/internal/testing/redistest"
 	"github.com/protoguard/protoguard/ratelimit"
 	"github.com/protoguard/protoguard/ratelimit/ratelimittest"
@@ -100,3 +101,56 @@ func TestFullMemoryStoreKeepsItsKeysAndRefusesNewOnes(t *testing.T) {
 
 // inside gives a test what only the engine has.
 func inside(lim *ratelimit.Limiter) *limiter.Limiter { return (*limiter.Limiter)(lim) }
+
+// A flakyStore is a user's own, which fails before it has run a transaction, or after.
+type flakyStore struct {
+	mu            sync.Mutex
+	values        map[string]string
+	before, after error
+}
+
+func (s *flakyStore) fail(before, after error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.before, s.after = before, after
+}
+
+func (s *flakyStore) Apply(_ context.Context, tx *ratelimit.Transaction) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.before != nil {
+		return s.before
+	}
+	writes, err := tx.Run(time.Now(), []string{s.values[tx.Keys()[0]]})
+	for _, w := range writes {
+		s.values[w.Key] = w.Value
+	}
+	return errors.Join(err, s.after)
+}
+
+func TestASettlementThatAUsersStoreFailsIsRepeatedOrReported(t *testing.T) {
+	for name, late := range map[string]bool{"before it ran": false, "after it ran": true} {
+		t.Run(name, func(t *testing.T) {
+			store := &flakyStore{values: map[string]string{}}
+			lim, rule := ratelimit.New(store, ratelimit.Options{}), yearly(1000, 0)
+			d := take(t, lim, true, reserve(rule, 400))
+			store.fail(map[bool]error{false: errDown}[late], errDown)
+			expect.Equal(t, "Settle failed", errors.Is(d.Settle(t.Context(), 10), errDown), true)
+			store.fail(nil, nil)
+			expect.Equal(t, "Close reports it", lim.Close() != nil, late)
+			wantRemaining(t, lim, rule, 990)
+		})
+	}
+}
+
+func TestALongCallThatBeganInAnOutagePaysItsFinalCost(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		store := &flakyStore{values: map[string]string{}, before: errDown}
+		lim, rule := ratelimit.New(store, ratelimit.Options{}), yearly(1000, ratelimit.OnStoreErrorLocal)
+		d := take(t, lim, true, reserve(rule, 100))
+		store.fail(nil, nil)
+		time.Sleep(10 * time.Minute)
+		expect.NoError(t, errors.Join(d.Settle(t.Context(), 30), lim.Close()))
+		wantRemaining(t, lim, rule, 970)
+	})
+}

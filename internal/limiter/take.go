@@ -1,7 +1,6 @@
 package limiter
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -85,7 +84,7 @@ func (d *Decision) prepare(checks []Check) error {
 		if c.Reserve && !c.Metered {
 			d.reserved |= 1 << i
 		}
-		if c.Rule.terms().MarkTooCostly(c.least(), usage) {
+		if forced := c.Billed && c.Rule.Shadow; !forced && (c.Rule.terms().MarkTooCostly(c.least(), usage) || c.Blocked) {
 			c.Rule.terms().DescribeTooCostly(c.least(), usage)
 			d.Results[i] = Result{Verdict: TooCostly, Limits: usage}
 			d.Allowed = d.Allowed && c.Rule.Shadow
@@ -155,7 +154,7 @@ func (c *call) decide(ctx context.Context) error {
 		}
 		for i := range ops {
 			if op := &ops[i]; !op.Charged {
-				tx.ops = append(tx.ops, c.retry(op))
+				tx.ops = append(tx.ops, c.limiter.retry(op))
 			}
 		}
 		if len(tx.ops) == 0 {
@@ -165,9 +164,12 @@ func (c *call) decide(ctx context.Context) error {
 }
 
 // retry returns the operation for another round, back at its own store.
-func (c *call) retry(op *operation) operation {
+func (l *Limiter) retry(op *operation) operation {
 	again := op.withoutOutcome()
-	again.store, again.degraded = cmp.Or(op.rule.Store, c.limiter.store), false
+	again.store, again.degraded = l.storeOf(op.rule), false
+	if op.recorded {
+		again.Balance = noBalance
+	}
 	return again
 }
 
@@ -215,7 +217,26 @@ func (c *call) round(ctx context.Context, tx *Transaction) ([]operation, error) 
 
 // takeInStores applies a transaction that takes, and returns its operations with their outcomes.
 func (l *Limiter) takeInStores(ctx context.Context, tx *Transaction) []operation {
+	ops := l.takeOnce(ctx, tx, false)
+	if !slices.ContainsFunc(ops, func(op operation) bool { return op.Status == count.NeedsBalance }) {
+		return ops
+	}
+	var charges []*operation
+	again := &Transaction{kind: taking}
+	for i := range ops {
+		if again.ops = append(again.ops, l.retry(&ops[i])); ops[i].Charged {
+			charges = append(charges, &ops[i])
+		}
+	}
+	_ = l.refund(ctx, charges) // what cannot be given back counts
+	return l.takeOnce(ctx, again, true)
+}
+
+func (l *Limiter) takeOnce(ctx context.Context, tx *Transaction, freshBalances bool) []operation {
 	l.pools.ask(tx.ops)
+	if l.balances != nil {
+		l.attachBalances(ctx, tx.ops, freshBalances)
+	}
 	l.fallback.repayFirst(ctx, tx.ops)
 	ops := applyByStore(ctx, tx)
 	l.pools.answer(ops)

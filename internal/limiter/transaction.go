@@ -23,8 +23,12 @@ type Store interface {
 // A Transaction is one change to the counters of one call.
 type Transaction struct {
 	kind   kind
-	change count.Change // of an adjustment
+	change *count.Adjustment // of an adjustment
 	ops    []operation
+
+	// reached says that one of our stores has got it, and ran that a user's store has called Run.
+	// With neither, a failure has surely changed nothing.
+	reached, ran atomic.Bool
 
 	// What a RedisStore has made of it.
 	doubt   atomic.Int32
@@ -55,6 +59,7 @@ func (tx *Transaction) Keys() []string {
 // Run takes the store's time and the value of each key, empty where there is
 // none. A store that finds its reads outdated may call Run again.
 func (tx *Transaction) Run(now time.Time, values []string) ([]Write, error) {
+	tx.ran.Store(true)
 	keys := tx.Keys()
 	if len(values) != len(keys) {
 		return nil, fmt.Errorf("ratelimit: %d values for %d keys", len(values), len(keys))
@@ -97,6 +102,7 @@ const (
 	settling
 	resetting
 	inspecting
+	restoring // from a ledger
 	// An adjustment has two operations: the key's, with the units as its final cost, and
 	// that of the ID, with a hash of the change.
 	adjusting
@@ -128,15 +134,18 @@ type request struct {
 	provisional    bool // reserve was set only until the call's other parts have answered
 	callerConfirms bool // or until Decision.Confirm
 	degraded       bool
+	billed         bool
+	recorded       bool // its key is in the ledger
 }
 
 // An outcome is what a store has made of an operation.
 type outcome struct {
 	count.Outcome
-	inRedis bool  // a RedisStore has decided it
-	again   bool  // a RedisStore has applied the call's other operations, and is to send this one by itself
-	key     int32 // the index of its key in a batch
-	err     error // this operation's part of a Cluster failed
+	settled *count.Statement // of a charge's settlement
+	inRedis bool             // a RedisStore has decided it
+	again   bool             // a RedisStore has applied the call's other operations, and is to send this one by itself
+	key     int32            // the index of its key in a batch
+	err     error            // this operation's part of a Cluster failed
 }
 
 // arithmetic returns the operation as a state sees it.
@@ -177,7 +186,7 @@ func worst(ops []operation) (overall count.Status, slowest *operation) {
 // place only in its slowest rule, and is checked against the others after the wait:
 // charging them now would make all their callers wait behind this one.
 func (op *operation) shouldCharge(overall count.Status, slowest *operation) bool {
-	return overall == count.Fits && op.Status <= count.Queued || overall == count.Queued && op == slowest
+	return overall == count.Fits && (op.Status <= count.Queued || op.Forced && op.Status != count.NeedsBalance) || overall == count.Queued && op == slowest
 }
 
 // run applies the transaction to the states, one for each operation.
@@ -194,19 +203,23 @@ func (tx *Transaction) run(clock int64, states []*count.State) {
 			s.ApplySettlement(op.arithmetic(), clock)
 		case resetting:
 			s.Reset(clock, !op.degraded)
+		case restoring:
+			s.Restore(op.arithmetic(), clock)
 		default:
 			s.Inspect(op.arithmetic(), clock)
 		}
 	}
-	if tx.kind != taking {
-		return
-	}
 	overall, slowest := worst(tx.ops)
 	for i := range tx.ops {
-		op := &tx.ops[i]
-		if op.shouldCharge(overall, slowest) {
-			states[i].Charge(op.arithmetic())
+		op, s := &tx.ops[i], states[i]
+		if tx.kind == taking && op.shouldCharge(overall, slowest) {
+			s.Charge(op.arithmetic())
 		}
-		states[i].Describe(op.arithmetic())
+		if tx.kind == taking && op.Status != count.NeedsBalance {
+			s.Describe(op.arithmetic())
+		}
+		if st := op.Statement; st != nil && st.Checkpoint.At > 0 {
+			st.Checkpoint.Value = string(s.Encode(nil, 0))
+		}
 	}
 }

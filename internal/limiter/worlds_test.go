@@ -195,6 +195,9 @@ func agreeing(t *testing.T, seed uint64, worlds ...world) world {
 		if op.hold != nil {
 			text += fmt.Sprintf(" taken %d view %+v", op.Taken*bit(op.Charged), op.hold.View)
 		}
+		if st := op.Statement; st != nil && op.Charged {
+			text += fmt.Sprint(" overage ", st.Overage, " in ", st.Period)
+		}
 		return text + fmt.Sprint(" moved ", op.Moved)
 	}
 	last := len(worlds) - 1

@@ -35,6 +35,8 @@ func (c *ruleCompiler) checkSameCounters(r *RateLimit) {
 	c.agree("limit", describeLimits(r), describeLimits(first.rule), first.method)
 	c.agree("algorithm", r.Algorithm.String(), first.rule.Algorithm.String(), first.method)
 	c.agree("store", describeStore(r.Store), describeStore(first.rule.Store), first.method)
+	// A threshold could be crossed on a method that does not announce it.
+	c.agree("limit", fmt.Sprint("notify_at ", r.NotifyAt), fmt.Sprint("notify_at ", first.rule.NotifyAt), first.method)
 	// A dry run would use up the other's counters.
 	c.agree("shadow", strconv.FormatBool(r.Shadow), strconv.FormatBool(first.rule.Shadow), first.method)
 	// Units that lie unused for one method could begin a ban or a queue on another.
@@ -78,6 +80,12 @@ func describeLimits(r *RateLimit) string {
 			text += " in " + l.Location.String()
 		} else if l.ResetsAt != "" {
 			text += " until " + describeExpression(l.ResetsAt)
+		}
+		if l.StartsAt != "" {
+			text += " from " + describeExpression(l.StartsAt)
+		}
+		if l.OverageFrom != "" {
+			text += " with overage " + describeExpression(l.OverageFrom)
 		}
 		if l.Burst != 0 && l.Burst != l.Count {
 			text += fmt.Sprintf(" with burst %d", l.Burst)

@@ -60,6 +60,7 @@ func (c *ruleCompiler) rateLimit(option *protoguardv1.RateLimit) *RateLimit {
 		}
 		r.Limits, r.Quota = append(r.Limits, l), r.Quota || l.Period != ""
 	}
+	c.billing(option, r)
 	r.OnStoreError = cmp.Or(option.GetOnStoreError(), r.defaultOnStoreError())
 	if !c.failed && r.Algorithm != protoguardv1.Algorithm_ALGORITHM_FIXED_WINDOW && !slices.ContainsFunc(r.Limits, func(l *Limit) bool { return l.Per != 0 }) {
 		c.mistake("algorithm", "has no effect, since it is for limits with per: one with calendar or resets_at is always a fixed window")

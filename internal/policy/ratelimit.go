@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/protoguard/protoguard/internal/expr"
+	"github.com/protoguard/protoguard/internal/ground/duration"
 	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
 )
 
@@ -34,7 +35,16 @@ type RateLimit struct {
 	// TrackTop allows the values of the busiest keys to be stored.
 	TrackTop bool
 
-	cost, countIf, finalCost *expr.Expression
+	// SpendSource is the text of the expression that Spend evaluates, if any.
+	SpendSource string
+	// Labels has the text of each label's expression, by its name.
+	Labels map[string]string
+	// NotifyAt has the longest limit's thresholds in percent, rising.
+	NotifyAt []int64
+
+	cost, countIf, finalCost, spend *expr.Expression
+	labelNames                      []string
+	labels                          expr.Key
 }
 
 // Limit is a compiled protoguard.v1.Limit.
@@ -50,15 +60,17 @@ type Limit struct {
 	Location *time.Location
 	// ResetsAt is the text of the expression that PeriodEnd evaluates, if any.
 	ResetsAt string
+	// StartsAt and OverageFrom are the texts of those expressions, if any.
+	StartsAt, OverageFrom string
 	// Burst is zero where it follows the count.
 	Burst int64
 	// Message is the limit's own, or else the rule's.
 	Message string
-	// Varies says that Resolve or PeriodEnd depends on the call.
+	// Varies says that its count, period, overage or exemption depends on the call.
 	Varies bool
 
-	countFrom, resetsAt *expr.Expression
-	allow               allowlist
+	countFrom, resetsAt, startsAt, overageFrom *expr.Expression
+	allow                                      allowlist
 }
 
 // Key returns the key of the counter that the call draws on.
@@ -99,9 +111,9 @@ func (r *RateLimit) FinalCost(call expr.Call, reserved int64) (int64, error) {
 	return min(cost, expr.MaxUnits), nil
 }
 
-// LateInputs returns what count_if and final_cost read. The handler, which runs
+// LateInputs returns what count_if, final_cost and spend read. The handler, which runs
 // before them, could change that.
-func (r *RateLimit) LateInputs() expr.Inputs { return expr.InputsOf(r.countIf, r.finalCost) }
+func (r *RateLimit) LateInputs() expr.Inputs { return expr.InputsOf(r.countIf, r.finalCost, r.spend) }
 
 // Resolve returns the limit's count for the call, at most 10^15, and whether
 // its allowlist exempts the call. For an exempt call, count is Count.
@@ -122,3 +134,63 @@ func (l *Limit) PeriodEnd(call expr.Call) (time.Time, error) {
 	}
 	return l.resetsAt.Time(call)
 }
+
+// PeriodStart returns what starts_at gives for a call whose period ends at end, or else the zero Time.
+func (l *Limit) PeriodStart(call expr.Call, end time.Time) (time.Time, error) {
+	if l.startsAt == nil {
+		return time.Time{}, nil
+	}
+	start, err := l.startsAt.Time(call)
+	if err == nil && !start.Before(end) {
+		return start, l.startsAt.Fail("the period does not start before resets_at")
+	}
+	return start, err
+}
+
+// Overage returns what overage_from gives for the call, at most 10^15, or else zero.
+func (l *Limit) Overage(call expr.Call) (int64, error) {
+	if l.overageFrom == nil {
+		return 0, nil
+	}
+	units, err := l.overageFrom.Units(call)
+	return min(units, expr.MaxUnits), err
+}
+
+// Spends reports whether the rule has `spend`.
+func (r *RateLimit) Spends() bool { return r.spend != nil }
+
+// Spend returns what a response message costs.
+func (r *RateLimit) Spend(call expr.Call) (int64, error) { return r.spend.Units(call) }
+
+// LabelValues returns the rule's labels for a call, or nil if it has none.
+func (r *RateLimit) LabelValues(call expr.Call) (map[string]string, error) {
+	if len(r.labels) == 0 {
+		return nil, nil
+	}
+	values, err := r.labels.Values(call)
+	labels := make(map[string]string, len(values))
+	for i, value := range values {
+		labels[r.labelNames[i]] = value
+	}
+	return labels, err
+}
+
+// periodLengths compares periods with each other and with a Per. A billing period is the longest of all.
+var periodLengths = map[string]time.Duration{
+	duration.Hour: time.Hour, duration.Day: 24 * time.Hour, duration.Week: 7 * 24 * time.Hour, duration.Month: 31 * 24 * time.Hour,
+	duration.Year: 366 * 24 * time.Hour, duration.Billing: 2 * maxDuration,
+}
+
+// LongestIndex returns the index of the limit that grants, overage and billing apply to, as the limiter chooses it.
+func (r *RateLimit) LongestIndex() (longest int) {
+	length := func(l *Limit) time.Duration { return max(l.Per, periodLengths[l.Period]+1) }
+	for i, l := range r.Limits {
+		if length(l) > length(r.Limits[longest]) {
+			longest = i
+		}
+	}
+	return longest
+}
+
+// Longest returns the limit at LongestIndex.
+func (r *RateLimit) Longest() *Limit { return r.Limits[r.LongestIndex()] }

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"slices"
 	"strconv"
 	"strings"
 
@@ -18,6 +19,15 @@ func textFields(m protoreflect.Message) []string {
 			continue
 		}
 		label := string(field.Name()) + ": "
+		if field.IsMap() {
+			var entries []string
+			m.Get(field).Map().Range(func(key protoreflect.MapKey, value protoreflect.Value) bool {
+				entries = append(entries, label+"{key: "+strconv.Quote(key.String())+", value: "+textValue(field.MapValue(), value)+"}")
+				return true
+			})
+			lines = append(lines, slices.Sorted(slices.Values(entries))...)
+			continue
+		}
 		if !field.IsList() {
 			lines = append(lines, label+textValue(field, m.Get(field)))
 			continue

@@ -26,11 +26,11 @@ end
 -- wanted, where the section ends, and the owner's own totals.
 local function readHolds(value, at, owner)
   local wantedAt, holds, p = read(HOLDS, value, at)
-  local others, n, onHold, ownTaken, ownReleased, ownSpent = '', 0, 0, nil, nil, nil
+  local others, n, onHold, ownTaken, ownReleased, ownSpent, ownOverage = '', 0, 0, nil, nil, nil, nil
   for _ = 1, holds do
-    local whose, leaseEnd, holdTaken, holdReleased, holdSpent, stop = read(HOLD, value, p)
+    local whose, leaseEnd, holdTaken, holdReleased, holdSpent, holdOverage, stop = read(HOLD, value, p)
     if whose == owner then
-      ownTaken, ownReleased, ownSpent = holdTaken, holdReleased, holdSpent
+      ownTaken, ownReleased, ownSpent, ownOverage = holdTaken, holdReleased, holdSpent, holdOverage
     else
       if leaseEnd + LAPSED_HOLD_LIFE <= now then return end
       if leaseEnd > now and holdTaken > holdReleased then onHold = onHold + holdTaken - holdReleased end
@@ -38,12 +38,28 @@ local function readHolds(value, at, owner)
     end
     p = stop
   end
-  return others, n, onHold, wantedAt, p, ownTaken, ownReleased, ownSpent
+  return others, n, onHold, wantedAt, p, ownTaken, ownReleased, ownSpent, ownOverage
+end
+
+-- The billing record of the value at hand, and the BALANCE of its operation. Both are nil for most.
+local billing, balance
+
+-- Returns the count of a period with the overage that it has had, or nothing if the key's
+-- billing has to change. That includes a key that has less than its ledger.
+local function billed(limit, ends, before, onHold)
+  local start, periodEnd, allowance, overage, opening, seqPlusOne = unpack(billing)
+  if periodEnd ~= ends or limit[STARTS_AT] > start or allowance ~= limit[OVERAGE] then return end
+  if balance then
+    local seq, useStart, useEnd, units = unpack(balance)
+    if seqPlusOne <= seq then return end
+    if seqPlusOne == seq + 1 and useStart == start and useEnd == ends and before + onHold < units + opening then return end
+  end
+  return limit[CAPACITY] + overage
 end
 
 -- Applies the operation to the counters from value[at] on. Returns out with them appended,
 -- the room that is left, until when the key must be kept, and the grants.
-local function count(out, value, at, counters, elapsed, rule, limits, grantsAt)
+local function count(out, value, at, counters, elapsed, rule, limits, grantsAt, onHold, most)
   local room, life, alive, granted = MAX_EXACT, 0, false, nil
   for i = 1, counters do
     local limit, follows, before, used, ending, capacity, ends
@@ -62,11 +78,20 @@ local function count(out, value, at, counters, elapsed, rule, limits, grantsAt)
     out, at, before, used, ending, capacity, ends = (kind ~= FIXED_WINDOW and kind <= LEAKY_BUCKET and series or window)(out, value, at, limit, elapsed, counters > limits)
     if not (out and used >= 0 and used <= MAX_USED) then return end
 
-    if grantsAt and limit[ROLE] == TAKES_GRANTS then
-      local kept
-      granted, capacity, kept = grants(value, grantsAt, kind == FIXED_WINDOW and ending or ends, capacity, before, used, out)
-      if not granted then return end
-      if kept > ending then ending = kept end
+    if limit[ROLE] == TAKES_GRANTS then
+      if billing then
+        capacity = billed(limit, ends, before, onHold)
+        if not capacity then return end
+      elseif limit[OVERAGE] + limit[STARTS_AT] > 0 then
+        return
+      end
+      if grantsAt then
+        local kept
+        granted, capacity, kept = grants(value, grantsAt, kind == FIXED_WINDOW and ending or ends, capacity, before, used, out)
+        if not granted then return end
+        if kept > ending then ending = kept end
+      end
+      if limit[OVERAGE] > 0 and used + onHold + most > capacity then return end -- Go marks overage
     end
     if not capacity then
       if used == 0 and not follows then return end
@@ -77,27 +102,32 @@ local function count(out, value, at, counters, elapsed, rule, limits, grantsAt)
     if ending > life then life = ending end
     if before > 0 or kind == BILLING_PERIOD and capacity and ends > now then alive = true end
   end
-  if at and at ~= #value + 1 or counters > limits and not (alive or holding or grantsAt) then return end
+  if at and at ~= #value + 1 or counters > limits and not (alive or holding or grantsAt or billing) then return end
   return out, room, life, granted
 end
 
 -- Applies an operation for `units`, whose further records begin at ops[p]. Returns the value,
 -- until when to keep it if that has to change, and the units taken. For a call that does
 -- not fit, it returns only the last: how many would have.
-local function change(value, action, rule, limits, cost, units, ops, p)
+local function change(value, action, rule, limits, cost, units, ops, p, hasBalance)
   local version, counters, sections, was, at = VERSION, limits, 0, now, nil
   if value ~= '' then
     version, counters, sections, was, at = read(HEAD, value)
     if version ~= VERSION or sections >= HAS_QUEUE or was > now or counters < limits then return end
   end
-  local owner, ownTaken, ownReleased, ownSpent, most, validUntil
+  local owner, ownTaken, ownReleased, ownSpent, ownOverage, most, validUntil
   startAt, released, added, reserved, needs, leased, holding, extends = nil, 0, units, action == RESERVE and units or 0, cost, false, false, not at
+  billing, balance = nil, nil
+  if hasBalance then
+    if sections < HAS_BILLING then return end
+    balance, p = {read(BALANCE, ops, p)}, p + BALANCE_SIZE
+  end
   if action == SETTLE then
     startAt, taken, back, released, added, validUntil = read(SETTLEMENT, ops, p)
     if now >= validUntil then return end
     needs = nil
   elseif action > SETTLE then
-    owner, ownTaken, ownReleased, ownSpent, most, validUntil = read(REPORT, ops, p)
+    owner, ownTaken, ownReleased, ownSpent, ownOverage, most, validUntil = read(REPORT, ops, p)
     added, needs, leased = 0, action == TOP_UP and cost, action ~= CLOSE
   end
 
@@ -108,17 +138,22 @@ local function change(value, action, rule, limits, cost, units, ops, p)
       out = pack(HEAD, VERSION, counters, 0, now)
       heads[counters] = out
     end
-    out, room, life = count(out, value, at, counters, now - was, rule, limits)
+    out, room, life = count(out, value, at, counters, now - was, rule, limits, nil, 0, 0)
     if not out then return end
   else
-    local holds, n, onHold, wantedAt, storedTaken, storedReleased, storedSpent = '', 0, 0, 0, nil, nil, nil
+    local holds, n, onHold, wantedAt, storedTaken, storedReleased, storedSpent, storedOverage = '', 0, 0, 0, nil, nil, nil, nil
+    local billingAt = at
+    if sections >= HAS_BILLING then
+      billing, at, sections = {read(BILLING, value, at)}, at + BILLING_SIZE, sections - HAS_BILLING
+      if billing[BILLING_KEPT] <= now then return end
+    end
     if sections % (2 * HAS_HOLDS) == HAS_HOLDS then
-      holds, n, onHold, wantedAt, at, storedTaken, storedReleased, storedSpent = readHolds(value, at, owner)
+      holds, n, onHold, wantedAt, at, storedTaken, storedReleased, storedSpent, storedOverage = readHolds(value, at, owner)
       if not holds then return end
     end
     if storedTaken then
       added = math.max(ownSpent - storedSpent, 0)
-      ownTaken, ownReleased, ownSpent = storedTaken, math.max(ownReleased, storedReleased), storedSpent + added
+      ownTaken, ownReleased, ownSpent, ownOverage = storedTaken, math.max(ownReleased, storedReleased), storedSpent + added, storedOverage
       if added > 0 and now >= validUntil then return end
     elseif owner and action ~= TOP_UP then
       return
@@ -127,7 +162,8 @@ local function change(value, action, rule, limits, cost, units, ops, p)
     holding = n > 0 or leased
 
     local grantsAt = sections >= HAS_GRANTS and at
-    out, room, life, granted = count('', value, grantsAt and at + GRANTS_SIZE or at, counters, now - was, rule, limits, grantsAt)
+    if grantsAt then at = at + GRANTS_SIZE + string.byte(value, at + (GRANTS_SIZE - 1)) * LOT_SIZE end
+    out, room, life, granted = count('', value, at, counters, now - was, rule, limits, grantsAt, onHold + (owner and added or 0), most or 0)
     if not out or grantsAt and not granted then return end
     room = room - onHold
     if owner then
@@ -135,10 +171,14 @@ local function change(value, action, rule, limits, cost, units, ops, p)
       units = needs and (now - wantedAt < WANTED_FOR and cost or math.min(room, most)) or 0
     end
     if leased then
-      holds, n, extends = holds .. pack(HOLD, owner, now + HOLD_LEASE, ownTaken + units, ownReleased, ownSpent), n + 1, true
+      holds, n, extends = holds .. pack(HOLD, owner, now + HOLD_LEASE, ownTaken + units, ownReleased, ownSpent, ownOverage), n + 1, true
     end
     if holding then holds, life = pack(HOLDS, wantedAt, n) .. holds, math.max(life, now + HOLD_LEASE) end
     sections = (holding and HAS_HOLDS or 0) + (granted and HAS_GRANTS or 0)
+    if billing then
+      holds, sections = sub(value, billingAt, billingAt + (BILLING_SIZE - 1)) .. holds, sections + HAS_BILLING
+      life = math.max(life, billing[BILLING_KEPT])
+    end
     out = pack(HEAD, VERSION, counters, sections, now) .. holds .. (granted or '') .. out
   end
   if room < 0 and needs then return nil, nil, room + units end

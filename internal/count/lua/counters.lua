@@ -20,17 +20,18 @@ local extends
 
 -- A fixed window, or a period.
 local function window(out, value, at, limit)
-  local kind, per, ends, from, to, used, held = limit[KIND], limit[PER], 0, 0, 0, 0, 0
+  local kind, per, seen, ends, from, to, used, held = limit[KIND], limit[PER], 0, 0, 0, 0, 0, 0
   if at then
-    kind, per, ends, from, to, used, held, at = read(WINDOW, value, at)
+    kind, per, seen, ends, from, to, used, held, at = read(WINDOW, value, at)
     if kind ~= limit[KIND] or per ~= limit[PER] then return end
   end
   local ending = from < ends and ends or from + per
   if kind == BILLING_PERIOD then ending = (ends > to and ends or to) + BILLING_LIFE end
   if ending <= now then from, to, used, held = 0, 0, 0, 0 end
   if kind ~= FIXED_WINDOW and (ends <= now or ends ~= limit[ENDS_AT]) and limit[CAPACITY] then
-    if kind == BILLING_PERIOD and at then -- it keeps its end until Go renews it
+    if kind == BILLING_PERIOD and at then -- it keeps its end until Go changes it
       if ends <= now and (used == 0 or ends == 0 or limit[ENDS_AT] > ends) then return end
+      if now < limit[ENDS_AT] and limit[ENDS_AT] < ends then return end
     elseif ends > now or from > 0 or now < limit[OPENS_AT] or now >= limit[ENDS_AT] then
       return
     else
@@ -40,6 +41,7 @@ local function window(out, value, at, limit)
 
   local before = used
   if limit[ROLE] ~= EXEMPT then
+    if (needs or seen == 0) and limit[CAPACITY] and limit[CAPACITY] < MAX_UNITS then seen = limit[CAPACITY] + 1 end
     if startAt and from > 0 and from <= startAt then
       used, held = back < used and used - back or 0, released < held and held - released or 0
       if held > used then held = used end
@@ -60,14 +62,14 @@ local function window(out, value, at, limit)
   elseif from == 0 then
     ending = 0
   end
-  return pack(THEN_WINDOW, out, kind, per, ends, from, to, used, held), at, before, used, ending, limit[CAPACITY], ends
+  return pack(THEN_WINDOW, out, kind, per, seen, ends, from, to, used, held), at, before, used, ending, limit[CAPACITY], ends
 end
 
 -- A sliding window, or a bucket. Its n entries are entries[first .. stop - 1].
 local function series(out, value, at, limit, elapsed, hasSpares)
-  local kind, per, n, partlyRepaid, used, rate, credit, refundable, kept, first = limit[KIND], limit[PER], 0, 0, 0, limit[RATE], 0, 0, 0, 1
+  local kind, per, seen, n, partlyRepaid, used, rate, credit, refundable, kept, first = limit[KIND], limit[PER], 0, 0, 0, 0, limit[RATE], 0, 0, 0, 1
   if at then
-    kind, per, n, partlyRepaid, used, rate, credit, refundable, kept, first = read(SERIES, value, at)
+    kind, per, seen, n, partlyRepaid, used, rate, credit, refundable, kept, first = read(SERIES, value, at)
     if kind ~= limit[KIND] or per ~= limit[PER] then return end
     at = first + n * ENTRY_SIZE
     if at > #value + 1 then return end
@@ -106,6 +108,7 @@ local function series(out, value, at, limit, elapsed, hasSpares)
     if limit[RATE] < rate or hasSpares then return end -- it may need a counter of its own
     rate = limit[RATE]
   end
+  if (needs or seen == 0) and counts and capacity and capacity < MAX_UNITS then seen = capacity + 1 end
   local before = used
   if kind == LEAKY_BUCKET and capacity and needs then -- it has room if it drains within this microsecond
     capacity = capacity > 0 and used * per - credit < rate and used + needs or 0
@@ -160,17 +163,20 @@ local function series(out, value, at, limit, elapsed, hasSpares)
     kept = now + 1
   end
   entries = first < stop and sub(entries, first, stop - 1) or ''
-  out = pack(units > 0 and THEN_SERIES_AND_ENTRY or THEN_SERIES, out, kind, per, n, partlyRepaid, used, rate, credit, refundable, kept, entries, from, now, units, held)
+  out = pack(units > 0 and THEN_SERIES_AND_ENTRY or THEN_SERIES, out, kind, per, seen, n, partlyRepaid, used, rate, credit, refundable, kept, entries, from, now, units, held)
   return out, at, before, used, kept, capacity
 end
 
 -- Lets the grants at value[at] pay for a window's use beyond count, or gives it back to them.
 -- Returns them, the most that the window may reach, and until when the key is kept.
 local function grants(value, at, windowEnd, count, before, used, counter)
-  local ending, lasting, drawnEnding, drawnLasting, overdrawn, heldDrawn, _, _, periodEnd, undecided, late, kept, former = read(GRANTS, value, at)
+  local ending, lasting, drawnEnding, drawnLasting, overdrawn, heldDrawn, _, _, periodEnd, undecided, late, lotsDue, kept, former, lots, first =
+    read(GRANTS, value, at)
   local paid, left = count + drawnEnding + drawnLasting, ending + lasting
-  if periodEnd ~= windowEnd or periodEnd <= now or undecided + late > 0 or count >= MAX_UNITS then return end
+  if periodEnd ~= windowEnd or periodEnd <= now or lotsDue <= now or undecided + late > 0 or count >= MAX_UNITS then return end
   if needs and left == 0 and (needs > count or count == 0) then return end
+  -- From the value alone, Go could not tell how much of this call the grants paid for.
+  if needs and paid > count and before < paid and paid <= used then return end
   local held, fromEnding, fromLasting = read(HELD, counter, #counter - (HELD_SIZE - 1)), 0, 0
   local drawsFrom = paid > before and paid or before
   if used > drawsFrom then
@@ -191,7 +197,7 @@ local function grants(value, at, windowEnd, count, before, used, counter)
   drawnEnding, drawnLasting = drawnEnding + fromEnding, drawnLasting + fromLasting
   if heldDrawn > held then heldDrawn = held end
   if heldDrawn > drawnEnding + drawnLasting then heldDrawn = drawnEnding + drawnLasting end
-  return pack(GRANTS, ending - fromEnding, lasting - fromLasting, drawnEnding, drawnLasting, overdrawn, heldDrawn,
-      used < MAX_UNITS and used or MAX_UNITS, count + 1, periodEnd, 0, 0, kept, former),
+  return pack(GRANTS_THEN, ending - fromEnding, lasting - fromLasting, drawnEnding, drawnLasting, overdrawn, heldDrawn,
+      used < MAX_UNITS and used or MAX_UNITS, count + 1, periodEnd, 0, 0, lotsDue, kept, former, lots, sub(value, first, first + lots * LOT_SIZE - 1)),
     left > 0 and drawsFrom + left or paid, kept
 end

@@ -50,6 +50,8 @@ type Limit struct {
 	// its count is zero for count_from, and its end is unknownEnd for resets_at.
 	Bound *ratelimit.Rule
 
+	// Billed says that someone may pay for the units, so that no override stops their counting.
+	Billed bool
 	// Varies says that some count, period or exemption depends on the call.
 	Varies bool
 	// Provisional says that a later limit may refund the charge, and that other calls
@@ -62,7 +64,7 @@ type Limit struct {
 
 // Bind ties a rule of plan to a store. Nil means the limiter's own.
 func Bind(plan *policy.Plan, r *policy.RateLimit, store ratelimit.Store) *Limit {
-	l := &Limit{RateLimit: r, ReadLate: r.LateInputs(), Bound: &ratelimit.Rule{
+	l := &Limit{RateLimit: r, Billed: (r.Quota || r.Metered) && !r.Shadow, ReadLate: r.LateInputs(), Bound: &ratelimit.Rule{
 		Name:         r.Name,
 		Scope:        plan.FullMethod,
 		Algorithm:    algorithms[r.Algorithm],
@@ -102,7 +104,7 @@ func (l *Limit) Check(call expr.Call, overrides override.Set) (check limiter.Che
 // Counter is Check without the cost.
 func (l *Limit) Counter(call expr.Call, overrides override.Set) (check limiter.Check, applies bool, err error) {
 	o := overrides.Everyone
-	if IsOff(o) && len(overrides.ByKey) == 0 {
+	if l.skips(o) && len(overrides.ByKey) == 0 {
 		return check, false, nil
 	}
 	if applies, err = l.Applies(call); applies && len(overrides.ByKey) > 0 {
@@ -111,15 +113,18 @@ func (l *Limit) Counter(call expr.Call, overrides override.Set) (check limiter.C
 			check.Key, o = key, overrides.For(l.Name, key)
 		}
 	}
-	if IsOff(o) || !applies && err == nil {
+	if l.skips(o) || !applies && err == nil {
 		return check, false, nil
 	}
 
-	check.Rule, check.Reserve, check.Provisional = l.Under(o), l.Outcome, l.Provisional
+	check.Rule, check.Reserve, check.Provisional, check.Billed = l.Under(o), l.Outcome, l.Provisional, l.Billed
 	if err == nil && l.Varies {
 		if check.Rule, applies, err = l.ForCall(call, *check.Rule, o); !applies && err == nil {
 			return check, false, nil
 		}
+	}
+	if rule, blocked := l.BlockedBy(o, check.Rule); blocked {
+		check.Rule, check.Blocked = rule, true
 	}
 	if err == nil && check.Key == "" {
 		check.Key, err = l.Key(call)
@@ -127,8 +132,25 @@ func (l *Limit) Counter(call expr.Call, overrides override.Set) (check limiter.C
 	return check, err == nil, err
 }
 
-// IsOff reports whether there is an override that switches its rule off.
-func IsOff(o *override.Override) bool { return o != nil && o.Off }
+// skips reports whether an override switches the rule off. A billed rule goes on counting, as if in shadow.
+func (l *Limit) skips(o *override.Override) bool { return o != nil && o.Off && !l.Billed }
+
+// BlockedBy reports whether the override sets a count to zero that applies to a call under rule. It
+// then returns the rule that says so.
+func (l *Limit) BlockedBy(o *override.Override, rule *ratelimit.Rule) (*ratelimit.Rule, bool) {
+	if o == nil || o.Off || o.Shadow || l.Shadow {
+		return nil, false
+	}
+	for i, limit := range l.Limits {
+		if count, ok := o.CountFor(limit.Per, limit.Period); ok && count == 0 && !rule.Limits[i].Exempt {
+			blocked := *rule
+			blocked.Limits, blocked.Shadow, blocked.Prefetch = slices.Clone(rule.Limits), false, 0
+			blocked.Limits[i].Count, blocked.Limits[i].Overage = 0, 0
+			return &blocked, true
+		}
+	}
+	return nil, false
+}
 
 // Under returns the rule as the override changes it. For nil that is Bound itself.
 func (l *Limit) Under(o *override.Override) *ratelimit.Rule {
@@ -136,7 +158,7 @@ func (l *Limit) Under(o *override.Override) *ratelimit.Rule {
 		return l.Bound
 	}
 	rule := *l.Bound
-	rule.Shadow, rule.Limits = rule.Shadow || o.Shadow, slices.Clone(rule.Limits)
+	rule.Shadow, rule.Limits = rule.Shadow || o.Shadow || o.Off, slices.Clone(rule.Limits)
 	for i, limit := range l.Limits {
 		if count, ok := o.CountFor(limit.Per, limit.Period); ok {
 			rule.Limits[i].Count = count
@@ -154,8 +176,15 @@ func (l *Limit) ForCall(call expr.Call, rule ratelimit.Rule, o *override.Overrid
 		if fixed, ok := o.CountFor(limit.Per, limit.Period); ok && (err == nil || inCountFrom(err)) {
 			count, err = fixed, nil // so an override also helps while the source of count_from is down
 		}
-		if err == nil && !exempt && limit.ResetsAt != "" {
-			rule.Limits[i].ResetsAt, err = limit.PeriodEnd(call)
+		if err == nil && !exempt {
+			err = forPlan(call, limit, &rule.Limits[i])
+		}
+		if err != nil && rule.Shadow && l.Billed { // an override lets the call through, and it is billed without its plan
+			count, err = override.MaxCount, nil
+			rule.Limits[i] = l.Bound.Limits[i]
+			if limit.CountFrom == "" {
+				count = limit.Count
+			}
 		}
 		if err != nil {
 			return &rule, false, err
@@ -164,6 +193,18 @@ func (l *Limit) ForCall(call expr.Call, rule ratelimit.Rule, o *override.Overrid
 		limited = limited || !exempt
 	}
 	return &rule, limited, nil
+}
+
+// forPlan sets the bounds of the call's billing period, and its overage.
+func forPlan(call expr.Call, limit *policy.Limit, into *ratelimit.Limit) (err error) {
+	if into.ResetsAt, err = limit.PeriodEnd(call); err != nil {
+		return err
+	}
+	if into.StartsAt, err = limit.PeriodStart(call, into.ResetsAt); err != nil {
+		return err
+	}
+	into.Overage, err = limit.Overage(call)
+	return err
 }
 
 func inCountFrom(err error) bool {

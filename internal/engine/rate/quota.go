@@ -11,14 +11,15 @@ import (
 
 // A Quota is the state of one limit. interceptor.Quota documents its fields.
 type Quota struct {
-	Rule          string
-	Count         int64
-	Per           time.Duration
-	Remaining     int64
-	Reset         time.Duration
-	Used, Granted int64
-	Period        string
-	PeriodEnd     time.Time
+	Rule                 string
+	Count                int64
+	Per                  time.Duration
+	Remaining            int64
+	Reset                time.Duration
+	Used, Granted        int64
+	Period               string
+	PeriodEnd            time.Time
+	Overage, OverageLeft int64
 }
 
 // ID names the limit to callers, as in "per-ip/1m" or "tokens/month".
@@ -58,7 +59,7 @@ func (l *Limit) Balance(i int, result ratelimit.Result) Quota {
 	limit, u := l.Limits[i], &result.Limits[i]
 	q := Quota{
 		Rule: l.Name, Count: u.Count, Per: limit.Per, Remaining: u.Remaining, Reset: u.Reset,
-		Used: u.Used, Granted: u.Granted, Period: limit.Period, PeriodEnd: u.PeriodEnd,
+		Used: u.Used, Granted: u.Granted, Period: limit.Period, PeriodEnd: u.PeriodEnd, Overage: u.Overage, OverageLeft: u.OverageLeft,
 	}
 	if result.Verdict == ratelimit.Banned {
 		q.Remaining, q.Reset = 0, max(q.Reset, result.RetryAfter)

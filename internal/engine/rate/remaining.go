@@ -19,7 +19,12 @@ func WithExtra(rule *ratelimit.Rule, result ratelimit.Result, extra int64, now f
 	}
 	result.Limits = slices.Clone(result.Limits)
 	for i := range result.Limits {
-		u, limit := &result.Limits[i], rule.Limits[i]
+		u, limit, extra := &result.Limits[i], rule.Limits[i], extra
+		if limit.Overage > 0 { // overage is the last to be used, and the first to come back
+			beyond := min(max(extra-u.Remaining, 0), u.OverageLeft) - min(max(-extra, 0), limit.Overage-u.OverageLeft)
+			u.Used, u.OverageLeft, extra = u.Used+beyond, u.OverageLeft-beyond, extra-beyond
+			u.Overage = limit.Overage - u.OverageLeft
+		}
 		u.Granted += min(max(-extra, 0), max(u.Used-u.Count, 0)) // what grants paid for comes back first
 		u.Used = max(u.Used+extra, 0)
 		u.Remaining = min(max(u.Remaining-extra, 0), u.Count+u.Granted)

@@ -20,6 +20,7 @@ var (
 	ResultUnreadable = Incident{"result_unreadable", "a stored result could not be read"}
 	BadRejectHandler = Incident{"bad_reject_handler", "an on_reject handler gave no usable answer"}
 	UsageHookFailed  = Incident{"usage_hook_failed", "a usage event may not have been recorded"}
+	ThresholdDelayed = Incident{"threshold_delayed", "a threshold is announced only at the key's next charge"}
 	CountsNotStored  = Incident{"counts_not_stored", "counts for top or for a trial may have been lost"}
 	UploadNotKept    = Incident{"upload_not_kept", "a request's body could not be kept"}
 )

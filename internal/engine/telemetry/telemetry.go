@@ -35,10 +35,11 @@ const (
 
 // Config says where reports go.
 type Config struct {
-	Logger     *slog.Logger
-	Meters     metric.MeterProvider
-	Hooks      []func(context.Context, Decision)
-	UsageHooks []func(context.Context, UsageEvent)
+	Logger         *slog.Logger
+	Meters         metric.MeterProvider
+	Hooks          []func(context.Context, Decision)
+	ThresholdHooks []func(context.Context, ThresholdEvent)
+	UsageHooks     []func(context.Context, UsageEvent)
 }
 
 // A Reporter is safe for concurrent use. No label holds a value from a caller, so

@@ -3,6 +3,7 @@ package telemetry
 import (
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -16,24 +17,51 @@ type UsageEvent struct {
 	Key              []string
 	Units            int64
 	PeriodEnd, Time  time.Time
+	Overage          int64
+	Labels           map[string]string
 }
 
 // WantsUsage reports whether the user has a usage hook.
 func (t *Reporter) WantsUsage() bool { return len(t.config.UsageHooks) > 0 }
 
-// Usage hands e to the user's hooks. Each gets its own copy of the key.
+// Usage hands e to the user's hooks. Each gets its own copy of the key and the labels.
 func (t *Reporter) Usage(ctx context.Context, e UsageEvent) {
-	ctx, key := context.WithoutCancel(ctx), e.Key
 	for _, hook := range t.config.UsageHooks {
-		func() {
-			defer func() { // or the call's other events would be lost too
-				if failure := recover(); failure != nil {
-					t.Incident(ctx, UsageHookFailed, e.Method, e.Rule, fmt.Errorf("panic: %v", failure))
-				}
-			}()
-			e.Key = slices.Clone(key)
-			hook(ctx, e)
-		}()
+		own := e
+		own.Key, own.Labels = slices.Clone(e.Key), maps.Clone(e.Labels)
+		t.callHook(ctx, e.Method, e.Rule, func(ctx context.Context) { hook(ctx, own) })
+	}
+}
+
+// callHook survives a panic, or the call's other events would be lost too.
+func (t *Reporter) callHook(ctx context.Context, method, rule string, hook func(context.Context)) {
+	defer func() {
+		if failure := recover(); failure != nil {
+			t.Incident(ctx, UsageHookFailed, method, rule, fmt.Errorf("panic: %v", failure))
+		}
+	}()
+	hook(context.WithoutCancel(ctx))
+}
+
+// A ThresholdEvent says that usage has reached a share. interceptor.ThresholdEvent documents its fields.
+type ThresholdEvent struct {
+	Method, Rule   string
+	Key            []string
+	Percent        int
+	Used, Included int64
+	PeriodEnd      time.Time
+}
+
+// Threshold hands e to the user's hooks or, without any, to the log. That gets no key, which may be a secret.
+func (t *Reporter) Threshold(ctx context.Context, e ThresholdEvent) {
+	if len(t.config.ThresholdHooks) == 0 {
+		t.config.Logger.WarnContext(ctx, "protoguard: a key has reached a share in notify_at, and no hook was given with WithThresholdHook",
+			"method", e.Method, "rule", e.Rule, "percent", e.Percent)
+	}
+	for _, hook := range t.config.ThresholdHooks {
+		own := e
+		own.Key = slices.Clone(e.Key)
+		t.callHook(ctx, e.Method, e.Rule, func(ctx context.Context) { hook(ctx, own) })
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 	"google.golang.org/protobuf/encoding/prototext"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/types/dynamicpb"
 )
 
 // A diagnosis reads a file that prototext has refused, one field at a time.
@@ -27,7 +28,7 @@ func (d *diagnosis) readFields(outer *field, m protoreflect.Message) {
 		switch descriptor := m.Descriptor().Fields().ByTextName(f.name); {
 		case descriptor == nil:
 			problem = unknownField(f, m.Descriptor())
-		case !descriptor.IsList() && firstLine[f.name] > 0:
+		case descriptor.Cardinality() != protoreflect.Repeated && firstLine[f.name] > 0:
 			problem = &Problem{Text: fmt.Sprintf("%s is already set on line %d", f.name, firstLine[f.name])}
 		default:
 			firstLine[f.name] = f.Line
@@ -54,6 +55,10 @@ func (d *diagnosis) readField(f *field, m protoreflect.Message, descriptor proto
 		proto.Merge(m.Interface(), one)
 	case descriptor.Message() == nil:
 		return badValue(f, descriptor)
+	case descriptor.IsMap():
+		entry := dynamicpb.NewMessage(descriptor.Message())
+		d.readFields(f, entry)
+		m.Mutable(descriptor).Map().Set(entry.Get(descriptor.MapKey()).MapKey(), entry.Get(descriptor.MapValue()))
 	case descriptor.IsList():
 		d.readFields(f, m.Mutable(descriptor).List().AppendMutable().Message())
 	default:

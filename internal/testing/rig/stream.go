@@ -25,8 +25,11 @@ func (h Handler) stream(_ any, s grpc.ServerStream) error {
 }
 
 // Send sends an empty message on the stream whose handler has ctx.
-func Send(ctx context.Context) error {
-	return ctx.Value(streamKey{}).(grpc.ServerStream).SendMsg(&Response{})
+func Send(ctx context.Context) error { return SendResponse(ctx, &Response{}) }
+
+// SendResponse is Send with a message of the handler's own.
+func SendResponse(ctx context.Context, response *Response) error {
+	return ctx.Value(streamKey{}).(grpc.ServerStream).SendMsg(response)
 }
 
 // Stream reads a server stream to its end, or leaves it after most messages.

@@ -417,6 +417,16 @@ type RateLimit struct {
 	// call is charged exactly those, however it ends. `cost` is only the first
 	// reservation. Not with count_if, final_cost, each_message or a leaky bucket.
 	Metered bool `protobuf:"varint,19,opt,name=metered,proto3" json:"metered,omitempty"`
+	// Expression, integer, for a metered rule. It is evaluated for each response
+	// message, as `response`, and spent before that is sent: "response.tokens".
+	// All of a method's rules with spend are spent together. If one has no room,
+	// none is charged, the message is withheld and the call ends with the refusal.
+	Spend string `protobuf:"bytes,23,opt,name=spend,proto3" json:"spend,omitempty"`
+	// Up to 16 names, each with an expression whose value goes into the call's
+	// usage events and its rows in the ledger. They are evaluated at admission.
+	//
+	//	labels: {key: "model", value: "request.model"}
+	Labels map[string]string `protobuf:"bytes,24,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Duration, up to 24h, that a call may spend queueing for room. If unset, a
 	// call is refused at once, unless all that stands in its way is reserved by
 	// calls still running: it gives those up to 10s to finish. "0s" never waits.
@@ -566,6 +576,20 @@ func (x *RateLimit) GetMetered() bool {
 	return false
 }
 
+func (x *RateLimit) GetSpend() string {
+	if x != nil {
+		return x.Spend
+	}
+	return ""
+}
+
+func (x *RateLimit) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
 func (x *RateLimit) GetWait() string {
 	if x != nil {
 		return x.Wait
@@ -665,11 +689,24 @@ type Limit struct {
 	// letter case. Not an offset, an abbreviation or "Local". Default "UTC".
 	TimeZone string `protobuf:"bytes,8,opt,name=time_zone,json=timeZone,proto3" json:"time_zone,omitempty"`
 	// Expression, a timestamp or a string in RFC 3339: the end of the caller's own
-	// billing period. The counter resets once its stored end has passed and a
-	// call brings a later one. A call whose value is empty, unset or malformed is
-	// refused. Take it from your own records, never from what callers send. A rule
-	// can have one such limit.
+	// billing period. The counter resets once its stored end has passed and a call
+	// brings a later one. An earlier end that is still to come replaces the stored
+	// one, as when a yearly plan turns monthly. A call whose value is empty, unset
+	// or malformed is refused. Take it from your own records, never from what
+	// callers send. A rule can have one such limit.
 	ResetsAt string `protobuf:"bytes,9,opt,name=resets_at,json=resetsAt,proto3" json:"resets_at,omitempty"`
+	// Expression, like resets_at and beside it: when that period began. A later
+	// start than the stored one opens a new period at once, as when a trial
+	// converts early. A call with an earlier start cannot bring its period back.
+	StartsAt string `protobuf:"bytes,10,opt,name=starts_at,json=startsAt,proto3" json:"starts_at,omitempty"`
+	// Expression, integer. So many units are served in a period beyond the count
+	// and the grants, and marked as overage. For a rule's longest limit, which
+	// needs calendar or resets_at.
+	OverageFrom string `protobuf:"bytes,11,opt,name=overage_from,json=overageFrom,proto3" json:"overage_from,omitempty"`
+	// Shares in percent of the count and the grants together: [80, 100]. The hook
+	// of WithThresholdHook is called as usage reaches each, once in a period across
+	// all replicas. For the same limit as overage_from.
+	NotifyAt []uint32 `protobuf:"varint,12,rep,packed,name=notify_at,json=notifyAt,proto3" json:"notify_at,omitempty"`
 	// The most that a token bucket holds. Default: count. Other algorithms do not
 	// take it, and neither does a limit without `per`.
 	Burst uint64 `protobuf:"varint,3,opt,name=burst,proto3" json:"burst,omitempty"`
@@ -747,6 +784,27 @@ func (x *Limit) GetResetsAt() string {
 		return x.ResetsAt
 	}
 	return ""
+}
+
+func (x *Limit) GetStartsAt() string {
+	if x != nil {
+		return x.StartsAt
+	}
+	return ""
+}
+
+func (x *Limit) GetOverageFrom() string {
+	if x != nil {
+		return x.OverageFrom
+	}
+	return ""
+}
+
+func (x *Limit) GetNotifyAt() []uint32 {
+	if x != nil {
+		return x.NotifyAt
+	}
+	return nil
 }
 
 func (x *Limit) GetBurst() uint64 {
@@ -1267,7 +1325,7 @@ const file_protoguard_v1_policy_proto_rawDesc = "" +
 	"\rdisable_rules\x18\x05 \x03(\tR\fdisableRules\x12\x18\n" +
 	"\aextends\x18\x06 \x01(\tR\aextends\x12\x14\n" +
 	"\x05store\x18\a \x01(\tR\x05store\x12\x1b\n" +
-	"\ton_reject\x18\b \x01(\tR\bonReject\"\xa0\x05\n" +
+	"\ton_reject\x18\b \x01(\tR\bonReject\"\xaf\x06\n" +
 	"\tRateLimit\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x10\n" +
 	"\x03key\x18\x02 \x03(\tR\x03key\x12\x1f\n" +
@@ -1281,7 +1339,9 @@ const file_protoguard_v1_policy_proto_rawDesc = "" +
 	"\bcount_if\x18\b \x01(\tR\acountIf\x12\x1d\n" +
 	"\n" +
 	"final_cost\x18\t \x01(\tR\tfinalCost\x12\x18\n" +
-	"\ametered\x18\x13 \x01(\bR\ametered\x12\x12\n" +
+	"\ametered\x18\x13 \x01(\bR\ametered\x12\x14\n" +
+	"\x05spend\x18\x17 \x01(\tR\x05spend\x12<\n" +
+	"\x06labels\x18\x18 \x03(\v2$.protoguard.v1.RateLimit.LabelsEntryR\x06labels\x12\x12\n" +
 	"\x04wait\x18\n" +
 	" \x01(\tR\x04wait\x12\x10\n" +
 	"\x03ban\x18\v \x01(\tR\x03ban\x12\x16\n" +
@@ -1293,13 +1353,20 @@ const file_protoguard_v1_policy_proto_rawDesc = "" +
 	"\amessage\x18\x0f \x01(\tR\amessage\x12\x14\n" +
 	"\x05store\x18\x10 \x01(\tR\x05store\x12\x1b\n" +
 	"\ton_reject\x18\x11 \x01(\tR\bonReject\x12A\n" +
-	"\x0eon_store_error\x18\x12 \x01(\x0e2\x1b.protoguard.v1.OnStoreErrorR\fonStoreError\"\xa8\x02\n" +
+	"\x0eon_store_error\x18\x12 \x01(\x0e2\x1b.protoguard.v1.OnStoreErrorR\fonStoreError\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x85\x03\n" +
 	"\x05Limit\x12\x19\n" +
 	"\x05count\x18\x01 \x01(\x04H\x00R\x05count\x88\x01\x01\x12\x10\n" +
 	"\x03per\x18\x02 \x01(\tR\x03per\x123\n" +
 	"\bcalendar\x18\a \x01(\x0e2\x17.protoguard.v1.CalendarR\bcalendar\x12\x1b\n" +
 	"\ttime_zone\x18\b \x01(\tR\btimeZone\x12\x1b\n" +
-	"\tresets_at\x18\t \x01(\tR\bresetsAt\x12\x14\n" +
+	"\tresets_at\x18\t \x01(\tR\bresetsAt\x12\x1b\n" +
+	"\tstarts_at\x18\n" +
+	" \x01(\tR\bstartsAt\x12!\n" +
+	"\foverage_from\x18\v \x01(\tR\voverageFrom\x12\x1b\n" +
+	"\tnotify_at\x18\f \x03(\rR\bnotifyAt\x12\x14\n" +
 	"\x05burst\x18\x03 \x01(\x04R\x05burst\x12\x1d\n" +
 	"\n" +
 	"count_from\x18\x04 \x01(\tR\tcountFrom\x12*\n" +
@@ -1377,7 +1444,7 @@ func file_protoguard_v1_policy_proto_rawDescGZIP() []byte {
 }
 
 var file_protoguard_v1_policy_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_protoguard_v1_policy_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_protoguard_v1_policy_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_protoguard_v1_policy_proto_goTypes = []any{
 	(Calendar)(0),                       // 0: protoguard.v1.Calendar
 	(Algorithm)(0),                      // 1: protoguard.v1.Algorithm
@@ -1388,9 +1455,10 @@ var file_protoguard_v1_policy_proto_goTypes = []any{
 	(*Allow)(nil),                       // 6: protoguard.v1.Allow
 	(*Idempotency)(nil),                 // 7: protoguard.v1.Idempotency
 	(*Lock)(nil),                        // 8: protoguard.v1.Lock
-	(*descriptorpb.FileOptions)(nil),    // 9: google.protobuf.FileOptions
-	(*descriptorpb.ServiceOptions)(nil), // 10: google.protobuf.ServiceOptions
-	(*descriptorpb.MethodOptions)(nil),  // 11: google.protobuf.MethodOptions
+	nil,                                 // 9: protoguard.v1.RateLimit.LabelsEntry
+	(*descriptorpb.FileOptions)(nil),    // 10: google.protobuf.FileOptions
+	(*descriptorpb.ServiceOptions)(nil), // 11: google.protobuf.ServiceOptions
+	(*descriptorpb.MethodOptions)(nil),  // 12: google.protobuf.MethodOptions
 }
 var file_protoguard_v1_policy_proto_depIdxs = []int32{
 	4,  // 0: protoguard.v1.Policy.rate_limit:type_name -> protoguard.v1.RateLimit
@@ -1399,22 +1467,23 @@ var file_protoguard_v1_policy_proto_depIdxs = []int32{
 	5,  // 3: protoguard.v1.RateLimit.limit:type_name -> protoguard.v1.Limit
 	1,  // 4: protoguard.v1.RateLimit.algorithm:type_name -> protoguard.v1.Algorithm
 	6,  // 5: protoguard.v1.RateLimit.allow:type_name -> protoguard.v1.Allow
-	2,  // 6: protoguard.v1.RateLimit.on_store_error:type_name -> protoguard.v1.OnStoreError
-	0,  // 7: protoguard.v1.Limit.calendar:type_name -> protoguard.v1.Calendar
-	6,  // 8: protoguard.v1.Limit.allow:type_name -> protoguard.v1.Allow
-	6,  // 9: protoguard.v1.Idempotency.allow:type_name -> protoguard.v1.Allow
-	6,  // 10: protoguard.v1.Lock.allow:type_name -> protoguard.v1.Allow
-	9,  // 11: protoguard.v1.file:extendee -> google.protobuf.FileOptions
-	10, // 12: protoguard.v1.service:extendee -> google.protobuf.ServiceOptions
-	11, // 13: protoguard.v1.method:extendee -> google.protobuf.MethodOptions
-	3,  // 14: protoguard.v1.file:type_name -> protoguard.v1.Policy
-	3,  // 15: protoguard.v1.service:type_name -> protoguard.v1.Policy
-	3,  // 16: protoguard.v1.method:type_name -> protoguard.v1.Policy
-	17, // [17:17] is the sub-list for method output_type
-	17, // [17:17] is the sub-list for method input_type
-	14, // [14:17] is the sub-list for extension type_name
-	11, // [11:14] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	9,  // 6: protoguard.v1.RateLimit.labels:type_name -> protoguard.v1.RateLimit.LabelsEntry
+	2,  // 7: protoguard.v1.RateLimit.on_store_error:type_name -> protoguard.v1.OnStoreError
+	0,  // 8: protoguard.v1.Limit.calendar:type_name -> protoguard.v1.Calendar
+	6,  // 9: protoguard.v1.Limit.allow:type_name -> protoguard.v1.Allow
+	6,  // 10: protoguard.v1.Idempotency.allow:type_name -> protoguard.v1.Allow
+	6,  // 11: protoguard.v1.Lock.allow:type_name -> protoguard.v1.Allow
+	10, // 12: protoguard.v1.file:extendee -> google.protobuf.FileOptions
+	11, // 13: protoguard.v1.service:extendee -> google.protobuf.ServiceOptions
+	12, // 14: protoguard.v1.method:extendee -> google.protobuf.MethodOptions
+	3,  // 15: protoguard.v1.file:type_name -> protoguard.v1.Policy
+	3,  // 16: protoguard.v1.service:type_name -> protoguard.v1.Policy
+	3,  // 17: protoguard.v1.method:type_name -> protoguard.v1.Policy
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	15, // [15:18] is the sub-list for extension type_name
+	12, // [12:15] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_protoguard_v1_policy_proto_init() }
@@ -1429,7 +1498,7 @@ func file_protoguard_v1_policy_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_protoguard_v1_policy_proto_rawDesc), len(file_protoguard_v1_policy_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   6,
+			NumMessages:   7,
 			NumExtensions: 3,
 			NumServices:   0,
 		},
