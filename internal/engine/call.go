@@ -128,7 +128,10 @@ func (c *call) run(admission []*rate.Limit, handler func(context.Context) Reply)
 	started = true
 	c.chargeQuotas()
 	r = handler(c.handlerCtx) // 5
-	return c.finish(r)        // 6, with release
+	if started = c.noteDelivery(&r); !started {
+		return r
+	}
+	return c.finish(r) // 6, with release
 }
 
 // failed is the reply of a call that a step has ended with err.

@@ -99,6 +99,9 @@ func (c *call) idempotencyRequest(key, text string) (req claims.Request, err err
 	req = IdempotencyRequest(c.method.Plan, scope, key)
 	if rule.Anonymous(c, scope) {
 		c.anonymous = c.newAnonymous(req)
+	} else if f, ok := c.forwarding(); ok && f.Unverified {
+		c.anonymous = c.newAnonymous(req)
+		c.anonymous.NeedsOwner = true
 	}
 	fingerprint, err := c.fingerprint()
 	req.PlainKey, req.Fingerprint, req.FingerprintVersion = text, []byte(fingerprint), c.fingerprintVersion()
@@ -171,11 +174,11 @@ func (c *call) storeResult(r Reply) error {
 		c.noEffect = true
 		return nil
 	}
-	// A handler that lost its key or a lock was stopped at an unknown point. Its
+	// A handler that was cut off, or lost its key or a lock, stopped at an unknown point. Its
 	// error tells of that, so it is neither an answer nor proof that nothing happened.
 	cause := context.Cause(c.handlerCtx)
 	lockLost := errors.Is(cause, locking.ErrLost)
-	if r.Err != nil && (lockLost || errors.Is(cause, claims.ErrClaimLost)) {
+	if r.Err != nil && (r.interrupted || lockLost || errors.Is(cause, claims.ErrClaimLost)) {
 		return nil
 	}
 	keep, err := rule.StoreIf(c)

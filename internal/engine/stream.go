@@ -35,7 +35,9 @@ func (m *Method) Stream(ctx context.Context, t Transport, conn Conn, handler fun
 	return s.answer(s.call.run(admission, func(ctx context.Context) Reply {
 		s.ctx, s.cancel = context.WithCancelCause(context.WithValue(ctx, quotasKey{}, s))
 		defer s.stop()
-		s.call.chargeOpening()
+		if _, forwarded := s.call.forwarding(); !forwarded { // the proxy calls ChargeOpening
+			s.call.chargeOpening()
+		}
 		s.call.keepArrival(false)
 		return s.end(handler(s))
 	}))

@@ -97,6 +97,9 @@ func (s *Stream) admit(current proto.Message) error {
 			s.call.bill.Send(s.call.Context)
 		}
 	}
+	if err != nil {
+		s.call.awaitAnswers()
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err == nil {

@@ -44,3 +44,12 @@ func TokenFor(ctx context.Context, name, key string) (token int64, ok bool) {
 	}
 	return 0, false
 }
+
+// EachToken calls yield with every token of ctx's locks. The label is that of [TokenFor].
+func EachToken(ctx context.Context, yield func(name, label string, token int64)) {
+	for held := leaseFrom(ctx); held != nil; held = held.outer {
+		for _, f := range held.fences {
+			yield(held.name, f.label, f.token)
+		}
+	}
+}

@@ -225,6 +225,8 @@ func (c *compiler) checkUnused(d *declaration) {
 func (c *ruleCompiler) addTo(plan *Plan) {
 	defer func() {
 		plan.Headers = slices.Compact(slices.Sorted(slices.Values(append(plan.Headers, c.headers...))))
+		plan.Vars = slices.Compact(slices.Sorted(slices.Values(append(plan.Vars, c.vars...))))
+		plan.Inherits = plan.Inherits || c.level != LevelMethod && (c.in.entry == nil || strings.HasSuffix(c.in.entry.Selector, "*"))
 	}()
 	switch option := c.option.(type) {
 	case *protoguardv1.RateLimit:

@@ -26,6 +26,7 @@ func (c *ruleCompiler) expression(field, text string, as expr.Role) (e *expr.Exp
 func (c *ruleCompiler) noteInputs(e *expr.Expression) {
 	in := expr.InputsOf(e)
 	c.reads = c.reads.and(Reads{Request: in.Request, Vars: len(in.Vars) > 0, Response: in.Response})
+	c.vars = append(c.vars, in.Vars...)
 	if limit, _ := c.option.(*protoguardv1.RateLimit); !limit.GetShadow() {
 		c.headers = append(c.headers, in.Headers...)
 	}

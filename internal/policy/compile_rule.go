@@ -45,6 +45,7 @@ type ruleCompiler struct {
 	// What the rule's expressions read, so far.
 	reads   Reads
 	headers []string
+	vars    []string
 	// failed keeps a faulty rule from being compared with its namesakes.
 	failed bool
 }
@@ -158,7 +159,7 @@ func (c *ruleCompiler) lock(option *protoguardv1.Lock) *Lock {
 		permitsFrom: c.units("permits_from", option.GetPermitsFrom(), expr.Units),
 		Wait:        c.duration("wait", option.GetWait(), defaultWait, 0, maxWait),
 		Lease:       c.duration("lease", option.GetLease(), defaultLease, minLease, maxDuration),
-		forEach:     option.GetForEach() != "",
+		ForEach:     option.GetForEach() != "",
 	}
 	if l.PermitsFrom == "" {
 		l.Permits = int(min(cmp.Or(option.GetPermits(), 1), math.MaxInt32))
@@ -170,7 +171,7 @@ func (c *ruleCompiler) lock(option *protoguardv1.Lock) *Lock {
 	}
 	k, forEach := c.key("key", option.GetKey(), expr.StateKey), c.optional("for_each", option.GetForEach(), expr.StateKeys)
 	l.Rule = c.rule(k, "lock", c.config.LockStores)
-	if l.forEach {
+	if l.ForEach {
 		l.key = append(l.key, forEach)
 		l.KeySource = l.key.Sources()
 	}

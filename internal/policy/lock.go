@@ -19,8 +19,8 @@ type Lock struct {
 	Wait  time.Duration
 	Lease time.Duration
 
-	// forEach says that the key's last part is a list.
-	forEach     bool
+	// ForEach says that the key's last part is a list.
+	ForEach     bool
 	permitsFrom *expr.Expression
 }
 
@@ -38,7 +38,7 @@ func (l *Lock) Resolve(call expr.Call) (permits int, err error) {
 // key: a string as it is, an integer or enum in decimal, anything else as a digest
 // in hexadecimal. Without for_each, labels is nil.
 func (l *Lock) LabelledKeys(call expr.Call) (keys, labels []string, err error) {
-	if !l.forEach {
+	if !l.ForEach {
 		key, err := l.key.Build(call)
 		if err != nil {
 			return nil, nil, err

@@ -68,6 +68,10 @@ type Plan struct {
 	// Headers holds the names, in lower case, that expressions read from metadata. It
 	// leaves out those that are computed, and those of shadow rules.
 	Headers []string
+	// Vars holds the names that expressions read from vars.
+	Vars []string
+	// Inherits says that some rule would also apply to a method that is added to the service.
+	Inherits bool
 }
 
 // Reads says which of a call's costlier parts some expressions use.

@@ -21,6 +21,10 @@ type Credentials struct {
 // a retry with a refreshed token would miss the record or be told to take a new key, and
 // either way the handler would run again.
 type Anonymous struct {
+	// NeedsOwner says that the scope names someone, and nothing shows that the caller is that one.
+	// An answer without an owner was then given to an authenticated caller, and is withheld.
+	NeedsOwner bool
+
 	digest string
 	// ownsCookies says that the caller has credentials other than cookies. Only those
 	// identify it well enough to be handed a stored session.
@@ -48,7 +52,7 @@ func (a *Anonymous) MayRead(stored *Answer) bool {
 	if owner == "" || !a.ownsCookies {
 		stored.DropCookies()
 	}
-	return owner == "" || owner == a.digest
+	return owner == "" && !a.NeedsOwner || owner == a.digest
 }
 
 // credentialsKey is where an answer's Header has the digest of its caller's
