@@ -60,8 +60,9 @@ func (u *user) generateFrom(source string, managed bool) {
 	u.run(u.step("init"))
 	u.run(u.step(source))
 	u.run(u.step("export"))
-	if got := u.run("find third_party -type f | LC_ALL=C sort"); got != "third_party/proto/protoguard/v1/policy.proto\nthird_party/proto/protoguard/v1/policy_file.proto\n" {
-		u.t.Errorf("exported:\n%swant policy.proto and policy_file.proto alone", got)
+	if got := u.run("find third_party -type f | LC_ALL=C sort"); got != "third_party/proto/protoguard/identity/v1/identity.proto\n"+
+		"third_party/proto/protoguard/v1/policy.proto\nthird_party/proto/protoguard/v1/policy_file.proto\n" {
+		u.t.Errorf("exported:\n%swant the three files of proto/ alone", got)
 	}
 	u.write("buf.yaml", u.step("buf.yaml"))
 	u.generate(managed)
