@@ -44,6 +44,7 @@ type commandLine struct {
 	JSON    bool             `help:"Print the result as JSON."`
 	Version kong.VersionFlag `help:"Print the version."`
 
+	Serve       serveCommand       `cmd:"" help:"Enforce the rules as a proxy, in front of a gRPC server in any language."`
 	Doctor      doctorCommand      `cmd:"" help:"Check that Redis can keep the guard's promises. It needs no rules."`
 	Explain     explainCommand     `cmd:"" help:"Show each method's rules in the order they run, and where they come from."`
 	Top         topCommand         `cmd:"" help:"List the keys that a rate limit has charged and refused most."`
@@ -138,6 +139,9 @@ type session struct {
 
 func run(command *kong.Context, line *commandLine) error {
 	s := &session{commandLine: line, ctx: context.Background()}
+	if command.Command() == "serve" {
+		return command.Run(s)
+	}
 	onPostgres := strings.HasPrefix(command.Command(), "idempotency") && line.Postgres != ""
 	if line.Redis == "" && command.Selected().Name != "explain" && !onPostgres {
 		return fmt.Errorf("give the servers' Redis with --redis or PROTOGUARD_REDIS, or for records in PostgreSQL --postgres\n%s", redisurl.Usage)

@@ -79,6 +79,9 @@ func (s *source) advice(err error) string {
 }
 
 func (s *source) credentials() (credentials.TransportCredentials, error) {
+	if s.transport != nil {
+		return s.transport, nil
+	}
 	if s.Plaintext && s.CACert+s.Cert+s.ServerName != "" {
 		return nil, errors.New("--ca-cert, --cert and --server-name are for TLS, which --plaintext turns off")
 	}

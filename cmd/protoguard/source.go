@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"google.golang.org/grpc/credentials"
 	"google.golang.org/protobuf/reflect/protodesc"
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/reflect/protoregistry"
@@ -48,6 +49,8 @@ type source struct {
 	CertKey    string      `help:"Its private key." placeholder:"FILE" and:"cert" env:"PROTOGUARD_CERT_KEY"`
 	ServerName string      `help:"The name to expect in the server's certificate." placeholder:"NAME" env:"PROTOGUARD_SERVER_NAME"`
 	certAsked  atomic.Bool // the server wanted a client certificate, and there was none
+	// transport, if set, takes the place of the flags for TLS.
+	transport credentials.TransportCredentials
 }
 
 func (s *source) given() bool { return s.Image != "" || s.Server != "" }

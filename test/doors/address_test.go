@@ -116,5 +116,5 @@ func TestEveryHTTPDoorTrustsAUnixSocketAsLoopback(t *testing.T) {
 		addr = addr.Next()
 		d.ask(t, &request{}, forwarded, addr.String()).is(t, "OK")
 		d.ask(t, &request{}, forwarded, "192.0.2.1, "+addr.String()).is(t, "RATE_LIMITED")
-	}, "grpc", "do")
+	}, "grpc", "proxy", "do")
 }

@@ -122,7 +122,7 @@ func TestErrorsOfVariables(t *testing.T) {
 		if version, _, ok := strings.Cut(d.name, "-"); ok {
 			d.ask(t, &request{Id: version}).is(t, "PermissionDenied")
 		}
-	})
+	}, "proxy") // whose vars come from headers alone
 }
 
 func TestIdempotencyKey(t *testing.T) {
@@ -141,7 +141,7 @@ func TestIdempotencyKey(t *testing.T) {
 		wantStatus(d.ask(t, req).is(t, "IDEMPOTENCY_KEY_MISSING"), 400, 400)
 		d.ask(t, req, key, d.name).is(t, "OK")
 		wantStatus(d.ask(t, &request{Id: "other"}, key, d.name).is(t, "IDEMPOTENCY_KEY_REUSED"), 422, 400)
-		if d.name == "grpc" { // whose metadata is no structured field
+		if d.speaksGRPC() { // whose metadata is no structured field
 			return
 		}
 		d.ask(t, req, key, `"`+d.name+`"`).is(t, "OK").says(t, d.name)
@@ -220,7 +220,7 @@ func TestHandlersContext(t *testing.T) {
 		if d.name != "do" {
 			r.has(t, "retry-after", "60")
 		}
-	})
+	}, "proxy") // whose handler gets headers: see test/proxy
 }
 
 func TestOnReject(t *testing.T) {

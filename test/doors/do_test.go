@@ -148,7 +148,7 @@ func TestDoInsideAGuardedHandler(t *testing.T) {
 			expect.NoError(t, err)
 			expect.Equal(t, "the units of "+id, quotas[0].Used, used)
 		}
-	})
+	}, "proxy") // whose handler is in another process
 }
 
 func TestWhatDoStores(t *testing.T) {

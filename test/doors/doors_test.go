@@ -48,7 +48,7 @@ type result struct {
 }
 
 func (s *server) doors() []door {
-	return slices.Concat([]door{s.grpcDoor(), s.doDoor(), s.gatewayDoor(), s.routeDoor()}, s.connectDoors())
+	return slices.Concat([]door{s.grpcDoor(), s.proxyDoor(), s.doDoor(), s.gatewayDoor(), s.routeDoor()}, s.connectDoors())
 }
 
 // each runs a scenario through every door but those named. The door's name serves as its keys.
@@ -109,17 +109,22 @@ func (r result) has(t *testing.T, pairs ...string) result {
 
 func failure(st *spb.Status) error { return status.ErrorProto(st) }
 
-func (s *server) grpcDoor() door {
+// speaksGRPC reports whether the door's callers use gRPC itself.
+func (d door) speaksGRPC() bool { return d.name == "grpc" || d.name == "proxy" }
+
+func (s *server) grpcDoor() door { return s.doorOn("grpc", s.conn) }
+
+func (s *server) doorOn(name string, conn *grpc.ClientConn) door {
 	return door{
-		name: "grpc",
+		name: name,
 		call: func(ctx context.Context, method string, req *request, h http.Header) result {
 			var header, trailer metadata.MD
 			res := new(response)
-			err := s.conn.Invoke(metadata.NewOutgoingContext(ctx, toMetadata(h)), rig.FullMethod(method), req, res, grpc.Header(&header), grpc.Trailer(&trailer))
+			err := conn.Invoke(metadata.NewOutgoingContext(ctx, toMetadata(h)), rig.FullMethod(method), req, res, grpc.Header(&header), grpc.Trailer(&trailer))
 			return newResult(err, res.GetText(), header, trailer)
 		},
 		stream: func(ctx context.Context, method string, reqs ...*request) result {
-			stream, err := s.conn.NewStream(ctx, &grpc.StreamDesc{ServerStreams: true, ClientStreams: true}, rig.FullMethod(method))
+			stream, err := conn.NewStream(ctx, &grpc.StreamDesc{ServerStreams: true, ClientStreams: true}, rig.FullMethod(method))
 			expect.NoError(s.t, err)
 			for _, req := range reqs {
 				_ = stream.SendMsg(req) // a failure shows on receiving

@@ -19,6 +19,6 @@ func TestEveryDoorReportsWhatWasSpent(t *testing.T) {
 		s.each(func(t *testing.T, d door) {
 			d.ask(t, &request{Id: t.Name(), N: 1}).is(t, rig.OK).has(t, "ratelimit-remaining", "250")
 			d.ask(t, &request{Id: t.Name()}).is(t, rig.OK).has(t, "ratelimit-remaining", "0")
-		}, "do")
+		}, "do", "proxy") // whose handler cannot call Spend
 	}
 }

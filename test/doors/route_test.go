@@ -257,7 +257,9 @@ func TestNoDoorAnswersBeforeTheCommit(t *testing.T) {
 		spoil(ctx)
 		return &response{Text: "ordered"}, nil
 	}
-	s.each(func(t *testing.T, d door) { d.ask(t, &request{}, key, d.name).is(t, "STORE_UNAVAILABLE").says(t, "") })
+	s.each(func(t *testing.T, d door) {
+		d.ask(t, &request{}, key, d.name).is(t, "STORE_UNAVAILABLE").says(t, "")
+	}, "proxy") // whose handler cannot join a transaction
 
 	route := s.route("Call", func(w http.ResponseWriter, r *http.Request) {
 		spoil(r.Context())

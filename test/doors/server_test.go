@@ -166,6 +166,14 @@ func (s *server) runAsGRPC(ctx context.Context, req *request) (*response, error)
 }
 
 func (s *server) serveGRPC() {
+	server := grpc.NewServer(grpc.ChainUnaryInterceptor(recovery.UnaryServerInterceptor(), s.guard.UnaryServerInterceptor()),
+		grpc.StreamInterceptor(s.guard.StreamServerInterceptor()))
+	s.register(server)
+	s.conn = rig.Dial(s.t, s.serve(server)).Conn
+}
+
+// register gives the handlers to a server that has a unary interceptor.
+func (s *server) register(server *grpc.Server) {
 	desc := &grpc.ServiceDesc{ServiceName: "test.v1.S"}
 	for _, name := range unaryMethods {
 		desc.Methods = append(desc.Methods, grpc.MethodDesc{
@@ -186,14 +194,16 @@ func (s *server) serveGRPC() {
 		}
 		desc.Streams = append(desc.Streams, stream)
 	}
-	server := grpc.NewServer(grpc.ChainUnaryInterceptor(recovery.UnaryServerInterceptor(), s.guard.UnaryServerInterceptor()),
-		grpc.StreamInterceptor(s.guard.StreamServerInterceptor()))
 	server.RegisterService(desc, nil)
+}
+
+// serve returns the server's address.
+func (s *server) serve(server *grpc.Server) string {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	expect.NoError(s.t, err)
 	go func() { _ = server.Serve(listener) }()
 	s.t.Cleanup(server.Stop)
-	s.conn = rig.Dial(s.t, listener.Addr().String()).Conn
+	return listener.Addr().String()
 }
 
 // listen serves h over HTTP/1 and HTTP/2, and returns its URL.

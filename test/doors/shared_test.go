@@ -82,7 +82,7 @@ func TestDoorsReplayEachOther(t *testing.T) {
 			for _, second := range seconds {
 				t.Run(outcome+"/"+second.name, func(t *testing.T) {
 					spelling := `"` + req.GetId() + `"`
-					if second.name == "grpc" {
+					if second.speaksGRPC() {
 						spelling = req.GetId()
 					}
 					r := second.ask(t, req, key, spelling)
@@ -97,7 +97,7 @@ func TestDoorsReplayEachOther(t *testing.T) {
 					default:
 						expect.Equal(t, "the status is the same", proto.Equal(r.status.Proto(), failed.Proto()), true)
 					}
-					if first.name != "route" && (second.name == "grpc" || strings.HasPrefix(second.name, "v")) {
+					if first.name != "route" && (second.speaksGRPC() || strings.HasPrefix(second.name, "v")) {
 						r.has(t, "idempotency-replayed", "true")
 						expect.Equal(t, "the header", r.header["receipt"], []string{"one", "two"})
 						expect.Equal(t, "the binary header", r.header["receipt-bin"], []string{"\x00\xff,"})

@@ -18,12 +18,12 @@ import (
 )
 
 // eachStream runs a scenario for each kind of stream, through every door that has them all.
-func (s *server) eachStream(scenario func(t *testing.T, d door, method string, req *request)) {
+func (s *server) eachStream(scenario func(t *testing.T, d door, method string, req *request), except ...string) {
 	s.each(func(t *testing.T, d door) {
 		for method := range streamMethods {
 			t.Run(method, func(t *testing.T) { scenario(t, d, method, &request{Id: d.name + method}) })
 		}
-	}, "do", "route", "gateway", "v1-get", "v2-get")
+	}, append(except, "do", "route", "gateway", "v1-get", "v2-get")...)
 }
 
 func TestStreamOpening(t *testing.T) {
@@ -98,7 +98,7 @@ func TestAStreamThatItsClientLeavesPaysAndUnlocks(t *testing.T) {
 		}()
 		d.stream(ctx, method, req).is(t, "Canceled")
 		d.stream(t.Context(), method, req).is(t, rig.Limited).has(t, "retry-after", "60")
-	})
+	}, "proxy") // whose handler cannot call Spend
 }
 
 // Otherwise a client could take its answers, send a bad message, and pay for the empty response of an error.

@@ -1,0 +1,153 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"os"
+	"os/signal"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"golang.org/x/net/http/httpguts"
+
+	"github.com/protoguard/protoguard/internal/engine"
+	"github.com/protoguard/protoguard/internal/transport/clientip"
+	"github.com/protoguard/protoguard/internal/transport/proxy"
+)
+
+type serveCommand struct {
+	listening     `group:"Callers"`
+	upstreamFlags `group:"Upstream"`
+	guardFlags    `group:"Guard"`
+
+	Identify     string   `group:"Who is calling" help:"The server with IdentityService, which gives user and vars: 'upstream', HOST:PORT or unix:PATH." placeholder:"ADDR" xor:"user" env:"PROTOGUARD_IDENTIFY"`
+	UserHeader   string   `group:"Who is calling" help:"The header in which a trusted proxy names the user." placeholder:"NAME" xor:"user" env:"PROTOGUARD_USER_HEADER"`
+	TrustedProxy []string `group:"Who is calling" help:"The addresses or networks of the proxies in front of this one, or 'none'." placeholder:"CIDR" env:"PROTOGUARD_TRUSTED_PROXY"`
+
+	MaxMessageSize int           `group:"Running" help:"The largest request or response in bytes, once decompressed." default:"4194304" env:"PROTOGUARD_MAX_MESSAGE_SIZE"`
+	MaxStreams     int           `group:"Running" help:"The most calls and streams that may be open." default:"20000" env:"PROTOGUARD_MAX_STREAMS"`
+	MetricsListen  string        `group:"Running" help:"Serve /metrics, /readyz and /livez here, over plain HTTP." placeholder:"ADDR" env:"PROTOGUARD_METRICS_LISTEN"`
+	StopDelay      time.Duration `group:"Running" help:"After SIGTERM, go on serving for this long while /readyz fails." env:"PROTOGUARD_STOP_DELAY"`
+	StopTimeout    time.Duration `group:"Running" help:"Then wait this long for open calls." default:"20s" env:"PROTOGUARD_STOP_TIMEOUT"`
+}
+
+func (*serveCommand) Help() string {
+	return "Without --image, the rules are read from the upstream's reflection. Without --redis, state is kept in memory."
+}
+
+// Run serves until SIGTERM or an interrupt. A second one ends the process at once.
+func (c *serveCommand) Run(s *session) error {
+	ctx, restoreSignals := signal.NotifyContext(s.ctx, syscall.SIGTERM, os.Interrupt)
+	defer restoreSignals()
+	logger := slog.New(slog.NewTextHandler(os.Stderr, nil))
+	if s.JSON {
+		logger = slog.New(slog.NewJSONHandler(os.Stderr, nil))
+	}
+	config, err := c.proxyConfig(s, logger)
+	if err != nil {
+		return err
+	}
+	monitor, err := newMonitor(c.MetricsListen != "")
+	if err != nil {
+		return err
+	}
+	config.Meters = monitor.meters
+	guard, err := c.openGuard(ctx, s, config)
+	if err != nil {
+		return err
+	}
+	defer guard.Close() // for the early returns
+	p, err := proxy.New(proxy.Guard{Engine: engine.Of(guard), Unary: guard.UnaryServerInterceptor(), Stream: guard.StreamServerInterceptor()}, config)
+	if err != nil {
+		return err
+	}
+	listener, err := listen(c.Listen)
+	if err != nil {
+		return fmt.Errorf("--listen: %w", err)
+	}
+	defer listener.Close()
+
+	var stopping atomic.Bool
+	failed := make(chan error, 2)
+	if c.MetricsListen != "" {
+		metricsListener, err := listen(c.MetricsListen)
+		if err != nil {
+			return fmt.Errorf("--metrics-listen: %w", err)
+		}
+		defer metricsListener.Close()
+		go func() { failed <- monitor.serve(metricsListener, &stopping, p.Ready) }()
+		logger.Info("serving metrics", "address", metricsListener.Addr().String())
+	}
+	go func() { failed <- p.Serve(listener) }()
+	logger.Info("serving", "address", listener.Addr().String(), "upstream", c.Upstream, "methods_with_rules", len(engine.Of(guard).Rules.Plans()))
+
+	select {
+	case err = <-failed:
+	case <-ctx.Done():
+		restoreSignals()
+		stopping.Store(true)
+		logger.Info("stopping")
+		time.Sleep(c.StopDelay)
+	}
+	draining, cancel := context.WithTimeout(s.ctx, c.StopTimeout)
+	defer cancel()
+	if err := p.Shutdown(draining); err != nil { // no failure: some streams never end by themselves
+		logger.Warn("--stop-timeout has passed", "error", err)
+	}
+	return errors.Join(err, guard.Close())
+}
+
+func (c *serveCommand) proxyConfig(s *session, logger *slog.Logger) (config proxy.Config, err error) {
+	config = proxy.Config{
+		UserHeader: strings.ToLower(strings.TrimSpace(c.UserHeader)), IdentityTimeout: s.Timeout,
+		MaxMessageSize: c.MaxMessageSize, MaxStreams: c.MaxStreams, Logger: logger,
+	}
+	if config.TrustedProxies, err = parseProxies(c.TrustedProxy); err != nil {
+		return config, err
+	}
+	switch name := config.UserHeader; {
+	case c.MaxMessageSize <= 0 || c.MaxStreams <= 0:
+		return config, errors.New("--max-message-size and --max-streams must be above zero")
+	case c.UserHeader != "" && (!httpguts.ValidHeaderFieldName(name) || strings.HasPrefix(name, "protoguard")):
+		return config, fmt.Errorf("--user-header: %q cannot be used: give a name such as x-user", c.UserHeader)
+	case name != "" && len(config.TrustedProxies) == 0:
+		return config, errors.New("any caller could send --user-header: name the proxies that set it with --trusted-proxy")
+	case strings.TrimSpace(c.Upstream) == strings.TrimSpace(c.Listen):
+		return config, errors.New("--upstream and --listen are the same, so the proxy would call itself")
+	}
+	if config.TLS, err = c.listening.credentials(); err != nil {
+		return config, err
+	}
+	if config.Upstream, err = c.server("--upstream", c.Upstream, c.UpstreamServerName, s.Plaintext); err != nil {
+		return config, err
+	}
+	if identify := strings.TrimSpace(c.Identify); identify == "upstream" {
+		config.Identity = config.Upstream
+	} else if identify != "" {
+		config.Identity, err = c.server("--identify", identify, "", s.Plaintext)
+	}
+	return config, err
+}
+
+func parseProxies(texts []string) (clientip.Proxies, error) {
+	if len(texts) == 1 && strings.TrimSpace(texts[0]) == "none" {
+		return nil, nil
+	}
+	var networks []netip.Prefix
+	for _, text := range texts {
+		network, err := netip.ParsePrefix(strings.TrimSpace(text))
+		if addr := clientip.Parse(strings.TrimSpace(text)); addr.IsValid() {
+			network, err = addr.Prefix(addr.BitLen())
+		}
+		if err != nil {
+			return nil, fmt.Errorf("--trusted-proxy: %q is no address or network, such as 10.0.0.0/8; 'none' stands alone", text)
+		}
+		networks = append(networks, network)
+	}
+	return clientip.NewProxies(networks)
+}
