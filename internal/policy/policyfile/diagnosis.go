@@ -57,8 +57,9 @@ func (d *diagnosis) readField(f *field, m protoreflect.Message, descriptor proto
 		return badValue(f, descriptor)
 	case descriptor.IsMap():
 		entry := dynamicpb.NewMessage(descriptor.Message())
-		d.readFields(f, entry)
-		m.Mutable(descriptor).Map().Set(entry.Get(descriptor.MapKey()).MapKey(), entry.Get(descriptor.MapValue()))
+		if d.readFields(f, entry); !f.damaged {
+			m.Mutable(descriptor).Map().Set(entry.Get(descriptor.MapKey()).MapKey(), entry.Get(descriptor.MapValue()))
+		}
 	case descriptor.IsList():
 		d.readFields(f, m.Mutable(descriptor).List().AppendMutable().Message())
 	default:
@@ -68,6 +69,9 @@ func (d *diagnosis) readField(f *field, m protoreflect.Message, descriptor proto
 }
 
 func unknownField(f *field, in protoreflect.MessageDescriptor) *Problem {
+	if in.IsMapEntry() {
+		return &Problem{Text: fmt.Sprintf(`write a name and its value as { key: %.40q value: "..." }`, f.name)}
+	}
 	p := &Problem{Text: fmt.Sprintf("%s has no field %.40q", in.Name(), f.name), Typed: f.name}
 	for i := range in.Fields().Len() {
 		known := in.Fields().Get(i)
