@@ -77,19 +77,19 @@ func TestARunningCallMeetsOverrides(t *testing.T) {
 	}
 	ctx, end := r.hold(10)
 	set(admin.Change{Counts: []admin.Count{{Count: 0}}}, "0")
-	expect.Equal(t, "only its reservation", spendAll(ctx), 10)
+	expect.Equal(t, "blocked", spendAll(ctx), 0)
 	set(admin.Change{Off: true}, "")
 	expect.NoError(t, spend(ctx, 1000))
-	expect.Equal(t, "used while off", r.used("tokens"), 10)
-	set(admin.Change{Counts: []admin.Count{{Count: 150}}}, "150")
+	expect.Equal(t, "used while off", r.used("tokens"), 1000)
+	set(admin.Change{Counts: []admin.Count{{Count: 1150}}}, "1150")
 	expect.NoError(t, spend(ctx, 120))
 	set(admin.Change{Shadow: true, Counts: []admin.Count{{Count: 200}}}, "")
 	expect.Equal(t, "in shadow", spendAll(ctx), 500)
-	set(admin.Change{Counts: []admin.Count{{Count: 700}}}, "700")
-	expect.Equal(t, "enforced again", spendAll(ctx), 70)
+	set(admin.Change{Counts: []admin.Count{{Count: 1700}}}, "1700")
+	expect.Equal(t, "enforced again", spendAll(ctx), 80)
 	end()
-	expect.Equal(t, "used", r.used("tokens"), 700)
-	expect.Equal(t, "events, without the shadow's units", events.take(), []string{"tokens [] 220"})
+	expect.Equal(t, "used", r.used("tokens"), 1700)
+	expect.Equal(t, "events, also while off and in shadow", events.byPeriod(), []string{"tokens [] 1700"})
 }
 
 func TestARunningCallCrossesARenewal(t *testing.T) {
@@ -127,9 +127,9 @@ func TestARunningCallCrossesARenewal(t *testing.T) {
 	r.advance(time.Second)
 	check("once renewed", 200, 4)
 	r.advance(time.Minute)
-	check("later", 0, 4)
+	check("later, when the plan may have changed", 0, 5)
 	end()
-	expect.Equal(t, "events", events.take(), []string{"tokens [ann] 100", "tokens [ann] 200"})
+	expect.Equal(t, "events", events.byPeriod(), []string{"tokens [ann] 100", "tokens [ann] 200"})
 	plan["who"] = "ann"
 	r.call(&request{}).limited("tokens")
 }

@@ -384,7 +384,7 @@ func TestSpendSucceedsWhereTheRuleIsNotEnforced(t *testing.T) {
 	_, _, err := r.guard.Admin().SetOverride(t.Context(), admin.Target{Rule: "tokens"}, admin.Change{Off: true})
 	expect.NoError(t, err)
 	expect.Eventually(t, func() bool { return r.call(spending(5, "500")).response.GetText() == "+" })
-	expect.Equal(t, "switched off", r.used("tokens"), 0)
+	expect.Equal(t, "switched off, it still counts", r.used("tokens"), 500)
 }
 
 func TestMeteringWithIdempotency(t *testing.T) {
@@ -436,10 +436,10 @@ func TestUnitsBelongToThePeriodInWhichTheyAreSpent(t *testing.T) {
 	expect.NoError(t, spend(ctx, 15))
 	r.advance(time.Hour)
 	expect.NoError(t, spend(ctx, 2))
-	expect.Equal(t, "the first period", events.take(), []string{"tokens [] 15"})
+	expect.Equal(t, "while it runs", events.await(t, 1)[0], "tokens [] 15")
 	expect.NoError(t, spend(ctx, 90))
 	end()
-	expect.Equal(t, "the second", events.take(), []string{"tokens [] 92"})
+	expect.Equal(t, "events", events.byPeriod(), []string{"tokens [] 15", "tokens [] 92"})
 	expect.Equal(t, "used", r.used("tokens"), 92)
 	expect.Equal(t, "between their ends", events.all[1].PeriodEnd.Sub(events.all[0].PeriodEnd), time.Hour)
 }

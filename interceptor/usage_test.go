@@ -36,6 +36,19 @@ func (l *usageLog) await(t *testing.T, n int) (seen []string) {
 	return seen
 }
 
+// byPeriod adds up all events so far, since a running call's come in parts.
+func (l *usageLog) byPeriod() (sums []string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	var units int64
+	for i, e := range l.all {
+		if units += e.Units; i == len(l.all)-1 || !l.all[i+1].PeriodEnd.Equal(e.PeriodEnd) {
+			sums, units = append(sums, fmt.Sprint(e.Rule, " ", e.Key, " ", units)), 0
+		}
+	}
+	return sums
+}
+
 const plenty = ` limit: {count: 1000, per: "1h"}`
 
 func TestUsageEventFields(t *testing.T) {

@@ -92,7 +92,7 @@ func (c *call) run(admission []*rate.Limit, handler func(context.Context) Reply)
 		c.bill = c.method.engine.Books.Open(c.method.FullMethod)
 	}
 	if c.method.metered {
-		c.metering = &metering{}
+		c.metering = &metering{began: c.method.engine.Now()}
 		c.method.engine.metered.Store(c, nil)
 		defer c.method.engine.metered.Delete(c)
 	}

@@ -34,7 +34,8 @@ type metering struct {
 
 	unblockedIn atomic.Pointer[override.Table] // the latest overrides that were found to let the call go on
 	posting     sync.Mutex
-	ticks       int // belongs to billRunningCalls
+	began       time.Time // by the Guard's clock, so that a test's events do not depend on its speed
+	posts       int       // belongs to billRunningCalls
 }
 
 // A meter is a metered rule that applies to a call.

@@ -7,8 +7,8 @@ import (
 	"github.com/protoguard/protoguard/internal/limiter"
 )
 
-// postInterval is how often the spending of running calls is billed. A call is passed over the first
-// time, so that a short one has one row and one event. A crash then still loses at most a second.
+// postInterval is how often the spending of running calls is billed. A call that is younger is passed
+// over, so that a short one has one row and one event. A crash then still loses at most a second.
 const postInterval = 450 * time.Millisecond
 
 // accounts is what a charge needs for its bill. It is nil if nothing follows from the charge.
@@ -76,12 +76,14 @@ func (e *Engine) billRunningCalls() (stop func() error) {
 			case <-stopped:
 				return
 			}
+			now := e.Now()
 			for key := range e.metered.Range {
 				c := key.(*call)
-				if c.metering.ticks++; c.metering.ticks == 1 {
+				if now.Sub(c.metering.began).Abs() < postInterval {
 					continue
 				}
-				if c.postMeters(); c.bill != nil && c.metering.ticks%2 == 0 {
+				c.metering.posts++
+				if c.postMeters(); c.bill != nil && c.metering.posts%2 == 1 {
 					c.bill.SendSoon(c.Context)
 				}
 			}
