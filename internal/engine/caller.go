@@ -48,6 +48,8 @@ type Callers interface {
 	ClientIP(ctx context.Context, c Caller) netip.Addr
 	// ClientIPHeader returns the header in which proxies report that address, in lower case.
 	ClientIPHeader() string
+	// UnnamedProxy reports whether the peer looks like a proxy of the server's own, yet is not trusted.
+	UnnamedProxy(ctx context.Context, c Caller) (peer string, _ bool)
 	// Header returns the values of a request header, even if a gateway has renamed it.
 	Header(ctx context.Context, c Caller, name string) []string
 	// CheckHeaders fails if a gateway has dropped one of these headers. The caller sees the error's text.
@@ -93,8 +95,35 @@ func (c *call) ClientIP() netip.Addr {
 	defer c.caller.mu.Unlock()
 	if !c.caller.hasIP {
 		c.caller.ip, c.caller.hasIP = c.method.engine.config.Callers.ClientIP(c.Context, c.transport), true
+		c.suspectProxy()
 	}
 	return c.caller.ip
+}
+
+// suspectProxy warns once if all callers behind a proxy seem to count as one. To refuse their
+// calls would let any neighbour stop the service with a header.
+func (c *call) suspectProxy() {
+	e := c.method.engine
+	if !e.unnamedProxy.Open() {
+		return
+	}
+	if peer, unnamed := e.config.Callers.UnnamedProxy(c.Context, c.transport); unnamed && e.unnamedProxy.Close() {
+		e.config.Logger.WarnContext(c.Context, "protoguard: a peer reports its callers' addresses, but is not trusted, so they all count as one. "+
+			"If it is your proxy or gateway, name it in WithTrustedProxies", "method", c.method.FullMethod, "peer", peer)
+	}
+}
+
+// suspectOrder warns once if the guard seems to stand before authentication. Any call with a user disproves that.
+func (c *call) suspectOrder() {
+	e := c.method.engine
+	switch {
+	case !e.beforeAuthentication.Open():
+	case c.caller.user != "":
+		e.beforeAuthentication.Close()
+	case len(e.config.Callers.Credentials(c.Context, c.transport).Others) > 0 && e.beforeAuthentication.Close():
+		e.config.Logger.WarnContext(c.Context, "protoguard: a call has credentials, but WithUser finds no user, and all such calls count as one user. "+
+			"Check that authentication runs before the guard", "method", c.method.FullMethod)
+	}
 }
 
 func (c *call) User() string {
@@ -102,6 +131,7 @@ func (c *call) User() string {
 	defer c.caller.mu.Unlock()
 	if user := c.method.engine.config.User; user != nil && !c.caller.hasUser {
 		c.caller.user, c.caller.hasUser = user(c.transport.WithHeaders(c.Context)), true
+		c.suspectOrder()
 	}
 	return c.caller.user
 }

@@ -84,6 +84,8 @@ type Engine struct {
 	tracker   *watch.Tracker // nil where nothing is counted for operators
 	telemetry *telemetry.Reporter
 	closers   []func() error // in order of opening
+
+	unnamedProxy, beforeAuthentication safeguard.Suspicion
 }
 
 // New opens the stores. It waits for Redis only briefly, to check its partitions, whether

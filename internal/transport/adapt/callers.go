@@ -39,6 +39,16 @@ func (s *Callers) ClientIP(ctx context.Context, c engine.Caller) netip.Addr {
 	return addr
 }
 
+// UnnamedProxy implements [engine.Callers]. A peer on the internet may send any header, so that says nothing.
+func (s *Callers) UnnamedProxy(ctx context.Context, c engine.Caller) (string, bool) {
+	peer, resolved := c.Addr(ctx)
+	if peer != clientip.Local {
+		peer = ipaddr.Canonical(peer)
+	}
+	near := peer.IsLoopback() || peer.IsPrivate()
+	return clientip.Hop(peer), near && !resolved.IsValid() && !s.Proxies.Trusts(peer) && len(c.PeerHeader(ctx, s.ClientIPHeader())) > 0
+}
+
 // Header implements [engine.Callers].
 func (*Callers) Header(ctx context.Context, c engine.Caller, name string) []string {
 	return relay.Metadata(func(name string) []string { return c.Header(ctx, name) }).Header(name)
