@@ -4,6 +4,8 @@ package describe
 
 import (
 	"fmt"
+	"maps"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -77,6 +79,8 @@ func (w *writer) rateLimit(r *policy.RateLimit) []string {
 		switch {
 		case l.Location != nil:
 			fact += ", by the calendar in " + l.Location.String()
+		case l.StartsAt != "":
+			fact += ", which starts at " + w.code(l.StartsAt) + " and ends at " + w.code(l.ResetsAt)
 		case l.ResetsAt != "":
 			fact += ", which ends at " + w.code(l.ResetsAt)
 		default:
@@ -84,6 +88,9 @@ func (w *writer) rateLimit(r *policy.RateLimit) []string {
 		}
 		if r.Algorithm == protoguardv1.Algorithm_ALGORITHM_TOKEN_BUCKET && l.Burst > 0 {
 			fact += fmt.Sprintf(", in bursts of up to %d", l.Burst)
+		}
+		if l.OverageFrom != "" {
+			fact += ", and then " + w.count(0, l.OverageFrom) + " as overage"
 		}
 		facts = append(facts, fact)
 	}
@@ -95,6 +102,11 @@ func (w *writer) rateLimit(r *policy.RateLimit) []string {
 	}
 	add(r.Outcome && !r.Metered, "Charged by the call's outcome")
 	add(r.Metered, "Metered: charged what the handler spends")
+	add(r.SpendSource != "", "Each response spends "+w.code(r.SpendSource))
+	for _, name := range slices.Sorted(maps.Keys(r.Labels)) {
+		facts = append(facts, "Label "+w.code(name)+": "+w.code(r.Labels[name]))
+	}
+	add(len(r.NotifyAt) > 0, "Notifies at "+percentages(r.NotifyAt))
 	add(r.EachMessage, "Charged for each message received")
 	add(r.Shared, "Shared with other methods")
 	add(r.Wait > 0, "A call waits up to "+duration.Format(r.Wait)+" for room")
@@ -131,6 +143,14 @@ func (w *writer) count(count int64, from string) string {
 		return "(" + w.code(from) + ")"
 	}
 	return strconv.FormatInt(count, 10)
+}
+
+func percentages(shares []int64) string {
+	texts := make([]string, len(shares))
+	for i, share := range shares {
+		texts[i] = fmt.Sprint(share, "%")
+	}
+	return strings.Join(texts, ", ")
 }
 
 func waits(d time.Duration) string {
