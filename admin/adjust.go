@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/protoguard/protoguard/internal/engine/keyscheme"
 	"github.com/protoguard/protoguard/internal/engine/override"
@@ -17,13 +18,18 @@ import (
 // limit. It also works for a rule with count_from or resets_at, without their values.
 type Adjustment struct {
 	// ID, such as a payment's, makes the adjustment count once for its rule and key,
-	// however often it is repeated within 90 days. A different adjustment with the
-	// same ID fails with [ErrInvalid].
+	// however often it is repeated within 90 days or, with a ledger, ever. A different
+	// adjustment with the same ID fails with [ErrInvalid].
 	ID string
 	// Units is from 1 to 10^15.
 	Units int64
 	// UntilUsed makes a grant outlast the period.
 	UntilUsed bool
+	// Expires, in place of UntilUsed, ends a grant at that time, whatever the period.
+	Expires time.Time
+	// SkipHook lets an Admin from [New] make a charge or a refund that neither the servers' usage
+	// hook nor a ledger will hear of. Without it, that fails with [ErrConflict].
+	SkipHook bool
 }
 
 // Adjusted is the outcome of an [Adjustment].
@@ -33,6 +39,8 @@ type Adjusted struct {
 	// Units is how many took effect: none for a duplicate, and fewer than were asked
 	// for where a refund found less to give back.
 	Units int64 `json:"units"`
+	// MissedHook says that the servers have a usage hook, which has got no event for this charge or refund.
+	MissedHook bool `json:"missed_hook,omitempty"`
 	// Usage is where the key stands afterwards.
 	Usage Usage `json:"usage"`
 }
@@ -56,6 +64,13 @@ func (a *Admin) Refund(ctx context.Context, t Target, change Adjustment) (Adjust
 	return a.adjust(ctx, t, ratelimit.Refund, change)
 }
 
+// Revoke takes away what is left of the grant with this ID, and is safe to repeat. Units is zero if
+// the grant is spent, has expired or was never made. A key tells up to 32 unspent grants apart. Past
+// that it merges those that end closest together, which can then no longer be revoked.
+func (a *Admin) Revoke(ctx context.Context, t Target, grantID string) (Adjusted, error) {
+	return a.adjust(ctx, t, ratelimit.Revoke, Adjustment{ID: grantID})
+}
+
 func (a *Admin) adjust(ctx context.Context, t Target, kind ratelimit.AdjustmentKind, change Adjustment) (Adjusted, error) {
 	if err := change.validate(kind); err != nil {
 		return Adjusted{}, err
@@ -72,7 +87,16 @@ func (a *Admin) adjust(ctx context.Context, t Target, kind ratelimit.AdjustmentK
 	} else if err != nil {
 		return Adjusted{}, unavailable(err)
 	}
-	adjustment := limiter.Adjustment{ID: change.ID, Kind: kind, Units: change.Units, UntilUsed: change.UntilUsed}
+	missesHook, err := a.checkRecorded(ctx, c)
+	if err != nil {
+		return Adjusted{}, err
+	}
+	missesHook = missesHook && (kind == ratelimit.Charge || kind == ratelimit.Refund)
+	if missesHook && !change.SkipHook && !c.books.Records(c.limit) {
+		return Adjusted{}, fail(ErrConflict, "the servers have a usage hook, which would not hear of this: make it with Guard.Admin in a server, "+
+			"or go on with --skip-hook or Adjustment.SkipHook and correct the invoice yourself")
+	}
+	adjustment := limiter.Adjustment{ID: change.ID, Kind: kind, Units: change.Units, UntilUsed: change.UntilUsed, Expires: change.Expires}
 	done, err := c.books.Adjust(ctx, c.target(t), adjustment)
 	switch {
 	case errors.Is(err, ratelimit.ErrInvalid):
@@ -80,19 +104,31 @@ func (a *Admin) adjust(ctx context.Context, t Target, kind ratelimit.AdjustmentK
 	case err != nil:
 		return Adjusted{}, unavailable(err)
 	}
-	return Adjusted{Duplicate: done.Duplicate, Units: done.Units, Usage: c.usageOf(done.Result)}, nil
+	adjusted := Adjusted{Duplicate: done.Duplicate, Units: done.Units, MissedHook: missesHook && done.Units > 0, Usage: c.usageOf(done.Result)}
+	if c.limit.Varies && !c.books.Restores(c.limit) { // only an inspection recalls the count
+		if recalled, err := c.read(ctx, t); err == nil {
+			adjusted.Usage = recalled
+		}
+	}
+	return adjusted, nil
 }
 
 func (a Adjustment) validate(kind ratelimit.AdjustmentKind) error {
 	switch {
+	case strings.TrimSpace(a.ID) == "" && kind == ratelimit.Revoke:
+		return fail(ErrInvalid, "a revocation needs the ID of its grant")
 	case strings.TrimSpace(a.ID) == "":
 		return fail(ErrInvalid, "an adjustment needs an ID, such as the payment's, so that a repeat counts once")
 	case len(a.ID) > maxNameBytes:
 		return fail(ErrInvalid, "the ID has more than %d bytes", maxNameBytes)
-	case a.Units < 1 || a.Units > override.MaxCount:
+	case kind != ratelimit.Revoke && (a.Units < 1 || a.Units > override.MaxCount):
 		return fail(ErrInvalid, "the units lie between 1 and 10^15, and %d does not", a.Units)
 	case a.UntilUsed && kind != ratelimit.Grant:
 		return fail(ErrInvalid, "only a grant can last until it is used")
+	case !a.Expires.IsZero() && kind != ratelimit.Grant:
+		return fail(ErrInvalid, "only a grant can expire")
+	case !a.Expires.IsZero() && a.UntilUsed:
+		return fail(ErrInvalid, "a grant either expires or lasts until it is used")
 	}
 	return nil
 }

@@ -151,6 +151,27 @@ func TestOnlyALastingGrantOutlivesItsPeriod(t *testing.T) {
 	expect.Equal(t, "admitted in the next period", r.admitsUntil(now.AddDate(0, 1, 0)), 5)
 }
 
+func TestGrantsExpireAndAreRevoked(t *testing.T) {
+	s, now := newSite(t, nil, yearly), time.Date(2020, 12, 10, 0, 0, 0, 0, time.UTC)
+	r := s.replica(interceptor.WithClock(func() time.Time { return now }))
+	s.Admin = r.Admin()
+	s.adjust(s.Grant, admin.Adjustment{ID: "lasting", Units: 20, UntilUsed: true})
+	s.adjust(s.Grant, admin.Adjustment{ID: "trial", Units: 30, Expires: now.AddDate(0, 2, 0)})
+	expect.Equal(t, "admitted", r.admits("A", "1"), 10)
+	now = now.AddDate(0, 1, 0)
+	expect.Equal(t, "granted in the next period", s.usage(phone("1")).Limits[0].Granted, 42)
+	now = now.AddDate(0, 1, 0)
+	expect.Equal(t, "granted after the expiry", s.usage(phone("1")).Limits[0].Granted, 20)
+	for _, units := range []int{20, 0} {
+		done, err := s.Revoke(t.Context(), phone("1"), "lasting")
+		expect.NoError(t, err)
+		expect.Equal(t, "revoked", describe(done), fmt.Sprintf("moved %d, duplicate false: 0 used, 0 granted", units))
+	}
+	fails(t, errorOf(s.Revoke(t.Context(), phone("1"), " ")), admin.ErrInvalid, "the ID of its grant")
+	fails(t, errorOf(s.Charge(t.Context(), phone("1"), admin.Adjustment{ID: "1", Units: 1, Expires: now})), admin.ErrInvalid, "only a grant can expire")
+	fails(t, errorOf(s.Grant(t.Context(), phone("1"), admin.Adjustment{ID: "1", Units: 1, Expires: now, UntilUsed: true})), admin.ErrInvalid, "either")
+}
+
 func TestAdjustmentKeepsABucketWithCountFrom(t *testing.T) {
 	const bucket = `rate_limit: {name: "per-phone" key: "request.phone" shared: true algorithm: ALGORITHM_TOKEN_BUCKET limit: {count_from: "request.n" per: "1d"}`
 	end := time.Now().Add(time.Hour)
@@ -180,7 +201,11 @@ func TestOnlyAGuardsAdjustmentsReachItsHook(t *testing.T) {
 	for range 2 {
 		s.adjust(ops.Grant, admin.Adjustment{ID: "grant", Units: 9})
 		s.adjust(ops.Charge, admin.Adjustment{ID: "charge", Units: 4})
-		s.adjust(s.Charge, admin.Adjustment{ID: "outside", Units: 1})
+		fails(t, errorOf(s.Charge(t.Context(), phone("1"), admin.Adjustment{ID: "unheard", Units: 1})), admin.ErrConflict, "usage hook")
+		fails(t, errorOf(s.Refund(t.Context(), phone("1"), admin.Adjustment{ID: "unheard", Units: 1})), admin.ErrConflict, "usage hook")
+		done := s.adjust(s.Charge, admin.Adjustment{ID: "outside", Units: 1, SkipHook: true})
+		expect.Equal(t, "the hook missed it", done.MissedHook, !done.Duplicate)
+		expect.Equal(t, "a hook misses no grant", s.adjust(s.Grant, admin.Adjustment{ID: "gift", Units: 1}).MissedHook, false)
 		s.adjust(ops.Refund, admin.Adjustment{ID: "refund", Units: 7})
 	}
 	expect.Equal(t, "events", events, []string{"charge per-phone[1] 4 true", "refund per-phone[1] -5 true"})

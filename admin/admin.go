@@ -4,7 +4,7 @@
 //
 // Inside a server, take the [Admin] from interceptor.Guard.Admin: it reaches
 // every store, in memory and your own too. Elsewhere, [New] reaches Redis,
-// and idempotency records in PostgreSQL.
+// and the ledger and idempotency records in PostgreSQL.
 //
 // Methods and rules may be named as people type them: "/shop.v1.Orders/Create",
 // "shop.v1.Orders.Create", "orders/create" or, where no other method has that
@@ -23,8 +23,10 @@ import (
 	"github.com/protoguard/protoguard/idempotency"
 	"github.com/protoguard/protoguard/internal/claims"
 	"github.com/protoguard/protoguard/internal/engine"
+	"github.com/protoguard/protoguard/internal/journal"
 	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/redislink"
+	"github.com/protoguard/protoguard/ledger"
 	"github.com/protoguard/protoguard/rules"
 )
 
@@ -53,6 +55,9 @@ type Options struct {
 	// IdempotencyStore serves every idempotency rule that names a store of the servers'
 	// own, such as an [idempotency.PostgresStore]. It stays yours to close.
 	IdempotencyStore idempotency.Store
+	// Ledger is that of the servers' WithLedger. If they have one, a change to a rule that it
+	// records fails without it.
+	Ledger *ledger.Postgres
 	// Timeout bounds each round trip to Redis. Default 5s.
 	Timeout time.Duration
 	// Logger hears of outages. Default slog.Default.
@@ -69,7 +74,9 @@ func New(client redis.UniversalClient, opts Options) (*Admin, error) {
 		return nil, fail(ErrInvalid, "%w", err)
 	}
 	link := redislink.Options{Namespace: opts.Namespace, Timeout: cmp.Or(opts.Timeout, defaultTimeout), RecordedPartitions: true}
-	h, err := engine.OpenTool(&engine.Config{Files: files, Stores: engine.NewStores(), Redis: client, Link: link, AllowEviction: true, Logger: opts.Logger}, set)
+	h, err := engine.OpenTool(&engine.Config{
+		Files: files, Stores: engine.NewStores(), Redis: client, Link: link, AllowEviction: true, Logger: opts.Logger, Ledger: (*journal.Ledger)(opts.Ledger),
+	}, set)
 	if err != nil {
 		return nil, fail(ErrInvalid, "%w", err)
 	}

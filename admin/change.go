@@ -23,7 +23,7 @@ type Change struct {
 	Counts []Count `json:"counts,omitempty"`
 	// Shadow keeps counting and reporting, but refuses no call.
 	Shadow bool `json:"shadow,omitempty"`
-	// Off neither counts nor refuses.
+	// Off refuses no call and counts none, except that a quota or a metered rule is still counted and billed.
 	Off bool `json:"off,omitempty"`
 	// Trial runs the Counts beside the live limit, on counters of their own that start
 	// at zero, and changes no answer. See [Override.Tally] and [Admin.PromoteTrial].
@@ -37,7 +37,7 @@ type Change struct {
 
 // A Count replaces the count or count_from of one limit. A declared burst stays.
 type Count struct {
-	// Count is at most 1e15. Zero refuses every call.
+	// Count is at most 1e15. Zero refuses every call, whatever its grants, and stops running metered calls.
 	Count int64 `json:"count"`
 	// Per picks the limit by its period. Leave it zero if the rule has only one limit. With both Per
 	// and Count zero, all of the rule's limits are set to zero.

@@ -43,6 +43,20 @@ func (a *Admin) findRateLimits(t Target) ([]match[*policy.RateLimit], error) {
 		func(r *policy.RateLimit) string { return r.Name })
 }
 
+// rateLimitsOn returns those of a method or, given "", of all.
+func (a *Admin) rateLimitsOn(method string) (all []match[*policy.RateLimit], err error) {
+	plans, err := a.findPlans(method)
+	if err != nil {
+		return nil, err
+	}
+	for _, plan := range plans {
+		for _, rule := range plan.RateLimits {
+			all = append(all, match[*policy.RateLimit]{plan: plan, rule: rule})
+		}
+	}
+	return all, nil
+}
+
 // find returns at least one match. All have the same name.
 func find[R any](a *Admin, t Target, kind string, rulesOf func(*policy.Plan) []R, nameOf func(R) string) ([]match[R], error) {
 	plans, err := a.findPlans(t.Method)

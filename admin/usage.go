@@ -9,23 +9,24 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/override"
 	"github.com/protoguard/protoguard/internal/engine/rate"
 	"github.com/protoguard/protoguard/internal/ground/duration"
+	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/ratelimit"
 )
 
 // A Usage is where one key stands with one rate limit. Without a call to evaluate them for, it
-// cannot take account of when, allowlists or count_from. In JSON, a figure that is not known is
-// null.
+// cannot take account of when or allowlists, and for count_from it goes by the count that a call
+// last brought. In JSON, a figure that is not known is null.
 type Usage struct {
 	Rule string `json:"rule"`
 	// Methods has more than one element for a shared rule.
 	Methods []string `json:"methods"`
 	// Limited says that a limit has no room for a call of cost 1. Where a limit has
-	// CountFrom, false means that this is not known.
+	// CountFrom and not CountSeen, false means that this is not known.
 	Limited bool `json:"limited"`
 	// BannedFor is what is left of a ban.
 	BannedFor time.Duration `json:"banned_for_ns"`
 	// RetryAfter is the time until such a call passes. It is zero if waiting will
-	// not help, or if the time depends on CountFrom or a renewal.
+	// not help, or if the time depends on an unknown count or a renewal.
 	RetryAfter time.Duration `json:"retry_after_ns"`
 	// Enforced is false for a rule that is in shadow or switched off.
 	Enforced bool `json:"enforced"`
@@ -50,26 +51,64 @@ type LimitUsage struct {
 	// Used includes reservations and what grants paid for, and may exceed Count. If calls are
 	// queued, it is what will have been used once the last of them has had its turn.
 	Used int64 `json:"used"`
-	// CountFrom is set where an expression gives each call its count. Count and
-	// Remaining are then unknown and zero, as is a bucket's Reset.
+	// CountFrom is set where an expression gives each call its count. With CountSeen, Count is the
+	// one that a call last brought. Without, Count and Remaining are unknown and zero, as is a bucket's Reset.
 	CountFrom string `json:"count_from,omitempty"`
+	CountSeen bool   `json:"count_seen,omitempty"`
 	// Count is the size in force; for a token bucket, its capacity.
 	Count     int64 `json:"count"`
 	Remaining int64 `json:"remaining"`
 	// Granted is what is left of the key's grants. Remaining includes it.
 	Granted int64 `json:"granted"`
+	// Overage is the part of Used that was served under overage_from. OverageLeft is how much more may
+	// be, by the value that a call last brought. Remaining leaves that out.
+	Overage     int64 `json:"overage,omitempty"`
+	OverageLeft int64 `json:"overage_left,omitempty"`
 	// Reset is the time until all the room is back.
 	Reset time.Duration `json:"reset_ns"`
 }
 
 // Usage returns what a key has used, with one element for each counter: a shared rule has one, and
-// any other rule has one for each method. It changes nothing.
+// any other rule has one for each method. It changes nothing, except that with a ledger it first
+// restores what the store has lost of the key.
 func (a *Admin) Usage(ctx context.Context, t Target) ([]Usage, error) {
 	counters, err := a.findCounters(ctx, t)
 	if err != nil {
 		return nil, err
 	}
-	usages := make([]Usage, len(counters))
+	return readAll(ctx, counters, t)
+}
+
+// UsageOfKey is [Admin.Usage] for every rate limit whose key could have these values, and whose
+// store is in reach. A method narrows it to that method's rules.
+func (a *Admin) UsageOfKey(ctx context.Context, method string, key ...string) ([]Usage, error) {
+	all, err := a.rateLimitsOn(method)
+	if err != nil {
+		return nil, err
+	}
+	var matches []match[*policy.RateLimit]
+	for _, m := range all {
+		_, reachable := a.backend().RateLimitStores[m.rule.Store]
+		if m.key, err = m.rule.KeyFromText(key...); err == nil && reachable {
+			matches = append(matches, m)
+		}
+	}
+	if len(matches) == 0 {
+		return nil, fail(ErrInvalid, "no rate limit in reach has a key that fits %.100q: give one value for each part of the key", key)
+	}
+	inForce, err := a.readOverrides(ctx)
+	if err != nil {
+		return nil, err
+	}
+	counters, err := a.countersOf(matches, inForce)
+	if err != nil {
+		return nil, err
+	}
+	return readAll(ctx, counters, Target{Key: key})
+}
+
+func readAll(ctx context.Context, counters []*counter, t Target) (usages []Usage, err error) {
+	usages = make([]Usage, len(counters))
 	for i, c := range counters {
 		if usages[i], err = c.read(ctx, t); err != nil {
 			return nil, unavailable(err)
@@ -87,6 +126,12 @@ func (a *Admin) Reset(ctx context.Context, t Target) ([]Usage, error) {
 	}
 	usages := make([]Usage, len(counters))
 	for i, c := range counters {
+		if _, err := a.checkRecorded(ctx, c); err != nil {
+			return nil, err
+		}
+		if t.RawKey != "" && c.books.Records(c.limit) {
+			return nil, fail(ErrInvalid, "the ledger records a reset under the key's values: give those, and not a raw key")
+		}
 		usages[i], _ = c.read(ctx, t) // a reset is the cure for a damaged value
 	}
 	for _, c := range counters {
@@ -119,6 +164,10 @@ func (a *Admin) findCounters(ctx context.Context, t Target) ([]*counter, error) 
 	if err != nil {
 		return nil, err
 	}
+	return a.countersOf(matches, inForce)
+}
+
+func (a *Admin) countersOf(matches []match[*policy.RateLimit], inForce overrides) ([]*counter, error) {
 	var counters []*counter
 	for _, m := range matches {
 		store, err := storeOf(a.backend().RateLimitStores, &m.rule.Rule)
@@ -127,7 +176,8 @@ func (a *Admin) findCounters(ctx context.Context, t Target) ([]*counter, error) 
 		}
 		o := inForce.table.For(m.plan.FullMethod, m.rule.Name).For(m.rule.Name, m.key)
 		i := slices.IndexFunc(counters, func(c *counter) bool {
-			return m.rule.Shared && c.limit.Shared && c.key == m.key && c.override == o && c.limit.Ban == m.rule.Ban
+			return m.rule.Shared && c.limit.Shared && c.limit.Name == m.rule.Name &&
+				c.key == m.key && c.override == o && c.limit.Ban == m.rule.Ban
 		})
 		if i < 0 {
 			c := &counter{books: a.backend().Books, limit: rate.Bind(m.plan, m.rule, store), key: m.key, override: o}
@@ -158,14 +208,17 @@ func (c *counter) countIsUnknown(i int) bool {
 	return l.CountFrom != "" && !fixed
 }
 
-// rule returns the limiter's rule, with stand-ins for count_from and resets_at, which only a call
-// could evaluate. The stand-ins neither change a bucket's rate nor begin a billing period.
+// rule returns the limiter's rule, with stand-ins for count_from, overage_from and resets_at, which only
+// a call could evaluate. The stand-ins neither change a bucket's rate nor begin a billing period.
 func (c *counter) rule() *ratelimit.Rule {
 	rule := *c.limit.Under(c.override)
 	rule.Limits = slices.Clone(rule.Limits)
 	for i := range rule.Limits {
 		if c.countIsUnknown(i) {
 			rule.Limits[i].Count = override.MaxCount
+		}
+		if c.limit.Limits[i].OverageFrom != "" {
+			rule.Limits[i].Overage = override.MaxCount
 		}
 	}
 	return &rule
@@ -188,17 +241,24 @@ func (c *counter) read(ctx context.Context, t Target) (Usage, error) {
 func (c *counter) usageOf(result ratelimit.Result) Usage {
 	u := c.usage
 	u.RetryAfter, u.BannedFor = result.RetryAfter, result.BannedFor
+	_, blocked := c.limit.BlockedBy(c.override, c.limit.Bound)
 	for i, l := range c.limit.Limits {
 		got := result.Limits[i]
 		limit := LimitUsage{
 			Per: l.Per, Period: l.Period, PeriodEnd: got.PeriodEnd,
 			Used: got.Used, Count: got.Count, Remaining: got.Remaining, Granted: got.Granted, Reset: got.Reset,
+			Overage: got.Overage, OverageLeft: got.OverageLeft,
 		}
 		if l.Location != nil {
 			limit.PeriodEnd = got.PeriodEnd.In(l.Location)
 		}
 		if c.countIsUnknown(i) {
-			limit.CountFrom, limit.Count, limit.Remaining = oneLine(l.CountFrom), 0, 0
+			if limit.CountFrom, limit.CountSeen = oneLine(l.CountFrom), got.Count < override.MaxCount; !limit.CountSeen {
+				limit.Count, limit.Remaining = 0, 0
+			}
+		}
+		if blocked && limit.Count == 0 { // whatever its grants
+			limit.Remaining, limit.OverageLeft = 0, 0
 		}
 		if l.Period == "" && c.limit.Bound.Algorithm >= ratelimit.TokenBucket && limit.Count == 0 {
 			limit.Reset, u.RetryAfter = 0, u.BannedFor // the rate is not known
@@ -210,6 +270,9 @@ func (c *counter) usageOf(result ratelimit.Result) Usage {
 			}
 		}
 		u.Limits, u.Limited = append(u.Limits, limit), u.Limited || got.Full
+	}
+	if blocked {
+		u.Limited, u.RetryAfter = true, 0
 	}
 	return u
 }

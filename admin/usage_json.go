@@ -11,7 +11,7 @@ import (
 // that is not known, and for RetryAfter where it depends on a renewal.
 func (u Usage) MarshalJSON() ([]byte, error) {
 	type fields Usage // without this method
-	counted := !slices.ContainsFunc(u.Limits, func(l LimitUsage) bool { return l.CountFrom != "" })
+	counted := !slices.ContainsFunc(u.Limits, func(l LimitUsage) bool { return !l.counted() })
 	stalled := slices.ContainsFunc(u.Limits, func(l LimitUsage) bool { return l.AwaitsRenewal && l.Remaining == 0 })
 	return marshal(struct {
 		fields
@@ -23,7 +23,7 @@ func (u Usage) MarshalJSON() ([]byte, error) {
 // MarshalJSON writes null for the figures that are not known.
 func (l LimitUsage) MarshalJSON() ([]byte, error) {
 	type fields LimitUsage // without this method
-	counted := l.CountFrom == ""
+	counted := l.counted()
 	return marshal(struct {
 		fields
 		Count     *int64         `json:"count"`
@@ -31,6 +31,8 @@ func (l LimitUsage) MarshalJSON() ([]byte, error) {
 		Reset     *time.Duration `json:"reset_ns"`
 	}{fields(l), ifKnown(l.Count, counted), ifKnown(l.Remaining, counted), ifKnown(l.Reset, counted && !l.AwaitsRenewal || l.Reset > 0 || l.Used == 0)})
 }
+
+func (l LimitUsage) counted() bool { return l.CountFrom == "" || l.CountSeen }
 
 func ifKnown[T any](value T, known bool) *T {
 	if !known {

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -70,7 +71,7 @@ func TestUsageUnderCountFromChangesNothing(t *testing.T) {
 		expect.NoError(t, errorOf(s.replica().call("A", &request{Phone: "1", N: 10})))
 		before := s.counters()
 		u := s.usage(phone("1"))
-		expect.Equal(t, algorithm, fmt.Sprint(u.Limits[0].Used, " ", u.Limits[0].Count, " ", u.Limits[0].CountFrom), "7 0 request.n")
+		expect.Equal(t, algorithm, fmt.Sprint(u.Limits[0].Used, " ", u.Limits[0].Count, " ", u.Limits[0].CountFrom), "7 10 request.n")
 		expect.Equal(t, "keys", len(before), 1)
 		expect.Equal(t, "state", s.counters(), before)
 
@@ -81,8 +82,8 @@ func TestUsageUnderCountFromChangesNothing(t *testing.T) {
 	}
 }
 
-func TestJSONOfAnUnknownCountIsNull(t *testing.T) {
-	for algorithm, hasReset := range map[string]bool{"FIXED_WINDOW": true, "TOKEN_BUCKET": false} {
+func TestACountIsNullUntilACallBringsIt(t *testing.T) {
+	for _, algorithm := range []string{"FIXED_WINDOW", "TOKEN_BUCKET"} {
 		s := newSite(t, sharedRedis(t), `rate_limit: {name: "per-phone" key: "request.phone" algorithm: ALGORITHM_`+algorithm+`
 			limit: {count_from: "request.n > 0 ? 9 : 2", per: "30d"} limit: {count: 3, per: "60d"}}`)
 		r := s.replica()
@@ -103,16 +104,60 @@ func TestJSONOfAnUnknownCountIsNull(t *testing.T) {
 			return fmt.Sprintf("%s of %s, %s left", l["used"], l["count"], l["remaining"])
 		}
 
-		expect.Equal(t, "admitted", r.admits("A", "1"), 2)
 		u := encoded()
 		expect.Equal(t, "limited", fmt.Sprintf("%s %s", u.Limited, u.RetryAfter), "null null")
-		expect.Equal(t, "the unknown count", figures(u.Limits[0]), "2 of null, null left")
-		expect.Equal(t, "its reset", string(u.Limits[0]["reset_ns"]) != "null", hasReset)
-		expect.Equal(t, "the known count", figures(u.Limits[1]), "2 of 3, 1 left")
+		expect.Equal(t, "the unknown count", figures(u.Limits[0]), "0 of null, null left")
+		expect.Equal(t, "the declared count", figures(u.Limits[1]), "0 of 3, 3 left")
+
+		expect.Equal(t, "admitted", r.admits("A", "1"), 2)
+		u = encoded()
+		expect.Equal(t, "limited, with a time", fmt.Sprintf("%s %t", u.Limited, len(u.RetryAfter) > 10), "true true")
+		expect.Equal(t, "the count last seen", figures(u.Limits[0]), "2 of 2, 0 left")
 
 		expect.NoError(t, errorOf(r.call("A", &request{Phone: "1", N: 1})))
-		expect.Equal(t, "limited by the known count", string(encoded().Limited), "true")
+		expect.Equal(t, "after an upgrade", figures(encoded().Limits[0]), "3 of 9, 6 left")
 	}
+}
+
+func TestUsageShowsOverageAndABlock(t *testing.T) {
+	everywhere(t, strings.Replace(billed, "resets_at", `overage_from: "10" resets_at`, 1), func(t *testing.T, s *site, r *replica) {
+		figures := func(u admin.Usage) string {
+			return fmt.Sprint(u.Limited, u.Limits[0].Count, u.Limits[0].Remaining, u.Limits[0].Overage, u.Limits[0].OverageLeft)
+		}
+		end := time.Now().Add(time.Hour)
+		expect.Equal(t, "before any call", figures(s.usage(phone("1"))), "false 0 0 0 0")
+		expect.Equal(t, "admitted", r.admitsUntil(end), 10)
+		expect.Equal(t, "in overage", figures(s.usage(phone("1"))), "false 2 0 8 2")
+		expect.Equal(t, "admitted", r.admitsUntil(end), 2)
+		expect.Equal(t, "past it", figures(s.usage(phone("1"))), "true 2 0 10 0")
+		expect.Equal(t, "after a refund", figures(s.adjust(s.Refund, admin.Adjustment{ID: "refund", Units: 3}).Usage), "false 2 0 7 3")
+		if s.client != nil {
+			s.adjust(s.Grant, admin.Adjustment{ID: "grant", Units: 50})
+			s.set(phone("1"), count(0))
+			expect.Equal(t, "blocked", figures(s.usage(phone("1"))), "true 0 0 7 0")
+		}
+	})
+}
+
+func TestOneKeyAcrossAllRules(t *testing.T) {
+	s := newSite(t, sharedRedis(t), yearly+`
+		rate_limit: {name: "burst" key: "request.phone" shared: true cost: "3" limit: {count: 9, per: "1h"}}
+		rate_limit: {name: "pair" key: ["request.phone", "request.n"] shared: true limit: {count: 9, per: "1h"}}
+		rate_limit: {name: "number" key: "request.n" limit: {count: 9, per: "1h"}}
+		rate_limit: {name: "local" key: "request.phone" store: "memory" limit: {count: 9, per: "1h"}}`)
+	s.replica().admits("A", "ada")
+	used := func(key ...string) map[string]int64 {
+		usages, err := s.UsageOfKey(t.Context(), "", key...)
+		expect.NoError(t, err)
+		byRule := map[string]int64{}
+		for _, u := range usages {
+			byRule[u.Rule] += u.Limits[0].Used
+		}
+		return byRule
+	}
+	expect.Equal(t, "one value", used("ada"), map[string]int64{"per-phone": 2, "burst": 6})
+	expect.Equal(t, "two values", used("ada", "0"), map[string]int64{"pair": 2})
+	fails(t, errorOf(s.UsageOfKey(t.Context(), "", "a", "b", "c")), admin.ErrInvalid, "no rate limit")
 }
 
 func TestUsageBehindAQueue(t *testing.T) {

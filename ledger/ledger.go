@@ -76,13 +76,15 @@ func (p *Postgres) Prune(ctx context.Context, before time.Time) (deleted int64, 
 
 // A Query chooses the rows of a report. A field that is not set leaves no row out.
 type Query struct {
+	// Rule may be in any letter case.
 	Namespace, Rule string
 	// Key has the values that a row's key begins with.
 	Key []string
 	// Since and Until choose rows by their time, which is not before Since and is before Until.
 	Since, Until time.Time
-	// EndsFrom and EndsUntil choose rows by the end of their period, in the same way.
-	EndsFrom, EndsUntil time.Time
+	// PeriodFrom and PeriodUntil choose the periods that end after the one and no later than the other.
+	// From 1 May until 1 June is therefore May. A row without a period goes by its own time.
+	PeriodFrom, PeriodUntil time.Time
 	// Labels names the labels that divide a key's sum. Nil means all, and an empty slice none.
 	Labels []string
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/protoguard/protoguard/admin"
 )
@@ -20,34 +21,75 @@ type adjustment struct {
 
 type grantCommand struct {
 	adjustment
-	UntilUsed bool `help:"Keep what is left when the period ends."`
+	UntilUsed bool `help:"Keep what is left when the period ends." xor:"end"`
+	Expires   date `help:"Keep it, whatever the period, until this time or the start of this date. In UTC, unless it has an offset." placeholder:"DATE" xor:"end"`
 }
 
 func (c *grantCommand) Run(s *session) error {
-	return c.apply(s, s.admin.Grant, "granted", c.UntilUsed)
+	change := admin.Adjustment{UntilUsed: c.UntilUsed, Expires: c.Expires.start(time.UTC)}
+	if c.Expires.given() && !change.Expires.After(time.Now()) {
+		return fmt.Errorf("--expires: %s has passed", change.Expires.Format(time.RFC3339))
+	}
+	return c.apply(s, s.admin.Grant, "granted", change)
 }
 
-type chargeCommand struct{ adjustment }
+type revokeCommand struct {
+	target
+	ID string `required:"" help:"The --id of the grant."`
+}
 
-func (c *chargeCommand) Run(s *session) error { return c.apply(s, s.admin.Charge, "charged", false) }
+func (c *revokeCommand) Run(s *session) error {
+	if err := s.requireNamespace(); err != nil {
+		return err
+	}
+	done, err := s.admin.Revoke(s.ctx, c.admin(), c.ID)
+	if err != nil {
+		return err
+	}
+	if done.Units == 0 {
+		warn(fmt.Sprintf("the key has nothing left of a grant %q: if that surprises you, check the key and the ID", c.ID))
+	}
+	return s.report(done, func() {
+		say("%s: revoked %d", c.subject(done.Usage), done.Units)
+		sayLimits(done.Usage)
+	})
+}
 
-type refundCommand struct{ adjustment }
+// A correction changes an invoice.
+type correction struct {
+	adjustment
+	SkipHook bool `help:"Go on although neither the servers' usage hook nor a ledger will hear of it."`
+}
 
-func (c *refundCommand) Run(s *session) error { return c.apply(s, s.admin.Refund, "refunded", false) }
+type chargeCommand struct{ correction }
+
+func (c *chargeCommand) Run(s *session) error {
+	return c.apply(s, s.admin.Charge, "charged", admin.Adjustment{SkipHook: c.SkipHook})
+}
+
+type refundCommand struct{ correction }
+
+func (c *refundCommand) Run(s *session) error {
+	return c.apply(s, s.admin.Refund, "refunded", admin.Adjustment{SkipHook: c.SkipHook})
+}
 
 type adjustFunc func(context.Context, admin.Target, admin.Adjustment) (admin.Adjusted, error)
 
-func (c *adjustment) apply(s *session, adjust adjustFunc, verb string, untilUsed bool) error {
+func (c *adjustment) apply(s *session, adjust adjustFunc, verb string, change admin.Adjustment) error {
 	if err := s.requireNamespace(); err != nil {
 		return err
 	}
 	before, _ := s.admin.Usage(s.ctx, c.admin()) // only for the hint
-	done, err := adjust(s.ctx, c.admin(), admin.Adjustment{ID: c.ID, Units: int64(c.Units), UntilUsed: untilUsed})
+	change.ID, change.Units = c.ID, int64(c.Units)
+	done, err := adjust(s.ctx, c.admin(), change)
 	if err != nil {
 		return err
 	}
 	if !done.Duplicate && slices.ContainsFunc(before, unused) {
 		warn("the key had used nothing: check its spelling")
+	}
+	if done.MissedHook {
+		warn("the servers' usage hook has not heard of this")
 	}
 	return s.report(done, func() {
 		outcome := fmt.Sprintf("%s %d", verb, done.Units)
@@ -56,6 +98,8 @@ func (c *adjustment) apply(s *session, adjust adjustFunc, verb string, untilUsed
 			outcome = fmt.Sprintf("%q is a duplicate, so nothing changed", c.ID)
 		case done.Units < int64(c.Units):
 			outcome = fmt.Sprintf("%s only %d of %d", verb, done.Units, c.Units)
+		case !change.Expires.IsZero():
+			outcome += " until " + change.Expires.Format(time.RFC3339)
 		}
 		say("%s: %s", c.subject(done.Usage), outcome)
 		sayLimits(done.Usage)

@@ -46,9 +46,8 @@ func TestGrantChargeAndRefund(t *testing.T) {
 			expect.NoError(t, s.sendCode("1"))
 		}
 		run("reset per-phone 1").exits(0, "cleared 3 used per year", "kept 999 granted")
-		if r := run("override set per-phone 1 --count 0").exits(0, "0 per year"); !strings.Contains(r.stderr, "still use its grants") {
-			t.Errorf("no word of the grants: %q", r.stderr)
-		}
+		run("override set per-phone 1 --count 0").exits(0, "0 per year")
+		run("usage per-phone 1").exits(0, "LIMITED\n", "0 of 0 used, 0 left, ends")
 		if r := run("grant per-phone 2 --units 1 --id pay_2").exits(0, "granted 1"); !strings.Contains(r.stderr, "check its spelling") {
 			t.Errorf("no word that the key is new: %q", r.stderr)
 		}
@@ -67,7 +66,7 @@ func TestWhatOnlyACallKnows(t *testing.T) {
 	s.run("grant", "budget", "alice", "0", "--units=5", "--id=pay_1").
 		exits(0, "per billing period: 0 used of (request.n + 9), 5 left of grants, no call has brought its end")
 	ended := pay(time.Now().Add(-time.Hour))
-	s.run("usage", "budget", "alice", "0").exits(0, "1 used of …, ended "+ended+" and awaits renewal")
+	s.run("usage", "budget", "alice", "0").exits(0, "1 of 9 used, …, ended "+ended+" and awaits renewal")
 	end := pay(time.Now().Add(time.Hour))
 	s.run("override", "set", "budget", "alice", "0", "--count", "50 per Billing Period").exits(0, "50 per billing period")
 	s.run("usage", "budget", "alice", "0").exits(0, "per billing period: 1 of 50 used, …, ends "+end)

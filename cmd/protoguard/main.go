@@ -20,13 +20,14 @@ import (
 	"github.com/protoguard/protoguard/admin"
 	"github.com/protoguard/protoguard/internal/ground/duration"
 	"github.com/protoguard/protoguard/internal/redislink/redisurl"
+	"github.com/protoguard/protoguard/ledger"
 )
 
 const description = `Explains a service's rules, and operates on their state in Redis.
 
 Give it the rules with --image or --server, and --policy-file if the servers have one. Give it the servers' Redis with --redis and --namespace.
 
-Exit codes: 0 done; 1 refused in the present state, or doctor found a fault; 2 a mistake in the command or the rules; 3 a store or the server failed; 4 no such record, override or namespace.`
+Exit codes: 0 done; 1 refused in the present state, or doctor or ledger check found a fault; 2 a mistake in the command or the rules; 3 a store or the server failed; 4 no such record, override or namespace.`
 
 const (
 	exitConflict = iota + 1
@@ -40,7 +41,7 @@ type commandLine struct {
 	state    `group:"State"`
 	database `group:"State"`
 
-	Timeout time.Duration    `help:"Longest wait for the server, and for each reply from Redis." default:"5s" env:"PROTOGUARD_TIMEOUT"`
+	Timeout time.Duration    `help:"Longest wait for the server, and for each reply from Redis or the ledger." default:"5s" env:"PROTOGUARD_TIMEOUT"`
 	JSON    bool             `help:"Print the result as JSON."`
 	Version kong.VersionFlag `help:"Print the version."`
 
@@ -51,8 +52,10 @@ type commandLine struct {
 	Usage       usageCommand       `cmd:"" help:"Show what a caller has used of a rate limit."`
 	Reset       resetCommand       `cmd:"" help:"Clear what a caller has used, and lift their ban."`
 	Grant       grantCommand       `cmd:"" help:"Give a caller units beyond their count."`
-	Charge      chargeCommand      `cmd:"" help:"Add to what a caller has used. No usage hook hears of it."`
-	Refund      refundCommand      `cmd:"" help:"Take from what a caller has used. No usage hook hears of it."`
+	Revoke      revokeCommand      `cmd:"" help:"Take away what is left of a grant."`
+	Charge      chargeCommand      `cmd:"" help:"Add to what a caller has used."`
+	Refund      refundCommand      `cmd:"" help:"Take from what a caller has used."`
+	Ledger      ledgerCommand      `cmd:"" help:"Check, sum or prune the ledger in PostgreSQL."`
 	Override    overrideCommand    `cmd:"" help:"Change a rate limit without a deploy."`
 	Idempotency idempotencyCommand `cmd:"" help:"Inspect, resolve or delete an idempotency record."`
 	Lock        lockCommand        `cmd:"" help:"Show who holds a lock and who waits for it."`
@@ -119,9 +122,9 @@ func decodeDuration(ctx *kong.DecodeContext, target reflect.Value) error {
 
 func exitCode(err error) int {
 	switch {
-	case errors.Is(err, admin.ErrConflict), errors.Is(err, errNeedsForce), errors.Is(err, errUnsound):
+	case errors.Is(err, admin.ErrConflict), errors.Is(err, errNeedsForce), errors.Is(err, errUnsound), errors.Is(err, errDiffers):
 		return exitConflict
-	case errors.Is(err, admin.ErrUnavailable), errors.Is(err, errReflection):
+	case errors.Is(err, admin.ErrUnavailable), errors.Is(err, ledger.ErrUnavailable), errors.Is(err, errReflection):
 		return exitUnavailable
 	case errors.Is(err, admin.ErrNotFound):
 		return exitNotFound
@@ -132,14 +135,24 @@ func exitCode(err error) int {
 // A session is what every command runs with.
 type session struct {
 	*commandLine
-	ctx   context.Context
-	admin *admin.Admin
-	types typeResolver
+	ctx    context.Context
+	admin  *admin.Admin
+	ledger *ledger.Postgres // nil without --ledger
+	types  typeResolver
 }
 
 func run(command *kong.Context, line *commandLine) error {
 	s := &session{commandLine: line, ctx: context.Background()}
 	if command.Command() == "serve" {
+		return command.Run(s)
+	}
+	var err error
+	switch s.ledger, err = line.openLedger(line.Timeout); {
+	case err != nil:
+		return err
+	case s.ledger == nil && strings.HasPrefix(command.Command(), "ledger"):
+		return errNoLedger
+	case needsOnlyLedger(command.Command()):
 		return command.Run(s)
 	}
 	onPostgres := strings.HasPrefix(command.Command(), "idempotency") && line.Postgres != ""
@@ -150,12 +163,11 @@ func run(command *kong.Context, line *commandLine) error {
 		return command.Run(s)
 	}
 	opts := admin.Options{
-		Namespace: line.Namespace, IPv6Prefix: line.IPv6Prefix, Timeout: line.Timeout, Logger: slog.New(slog.DiscardHandler),
+		Namespace: line.Namespace, IPv6Prefix: line.IPv6Prefix, Timeout: line.Timeout, Ledger: s.ledger, Logger: slog.New(slog.DiscardHandler),
 	}
 	if line.IPv6Prefix == 0 {
 		return errors.New("--ipv6-prefix has 1 to 128 bits, not 0")
 	}
-	var err error
 	if opts.Files, opts.Services, err = line.load(s.ctx, line.Timeout, needsRules(command)); err != nil {
 		return err
 	}

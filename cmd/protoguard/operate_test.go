@@ -36,8 +36,10 @@ func TestUsageAndReset(t *testing.T) {
 
 	_, err := s.call("Pay", &request{N: -1}, "x-forwarded-for", "2001:db8:1:2::3")
 	expect.NoError(t, err)
-	s.run("usage", "budget", "--", "alice", "-1").exits(0, "per 1d: 1 used of (request.n + 9)")
-	s.run("usage", "budget", "--json", "--", "alice", "-1").exits(0, `"limited": null`, `"used": 1`, `"count": null`)
+	s.run("usage", "budget", "--", "alice", "-1").exits(0, "has room", "per 1d: 1 of 8 used, 7 left, …; the count is the last that a call brought")
+	s.run("usage", "budget", "bob", "1").exits(0, "per 1d: 0 used of (request.n + 9)")
+	s.run("usage", "budget", "--json", "--", "alice", "-1").exits(0, `"limited": false`, `"used": 1`, `"count": 8`, `"count_seen": true`)
+	s.run("usage", "budget", "--json", "bob", "1").exits(0, `"limited": null`, `"count": null`)
 	s.run("usage", "per-phone", "+15550199", "--json").exits(0, `"limited": false`, `"retry_after_ns": 0`, `"count": 2`, `"reset_ns": 0`)
 	var usages []admin.Usage
 	s.run("usage", "per-ip", "2001:db8:1:ffff::1", "--ipv6-prefix=48", "--json").decode(&usages)

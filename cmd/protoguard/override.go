@@ -20,9 +20,9 @@ var errKeyOrEveryone = errors.New("give either the values of one key or --everyo
 type overrideSetCommand struct {
 	counter
 	Everyone bool          `help:"For all callers, in place of a key's values."`
-	Count    []count       `help:"A new count, such as 50; with several limits, 50/1m, 50/month or 50/billing. May be repeated. A bare 0 refuses every call that no grant covers." sep:"none" placeholder:"N[/PER]"`
+	Count    []count       `help:"A new count, such as 50; with several limits, 50/1m, 50/month or 50/billing. May be repeated. A bare 0 blocks every call, whatever its grants, and stops running streams." sep:"none" placeholder:"N[/PER]"`
 	Shadow   bool          `help:"Keep counting, but refuse no call."`
-	Off      bool          `help:"Neither count nor refuse."`
+	Off      bool          `help:"Refuse no call, and count none. Quotas and metered limits are still counted and billed."`
 	Trial    bool          `help:"Only count what the new count would refuse, beside the live limit."`
 	For      time.Duration `help:"End after this time, such as 30m or 2d. Default: when it is cleared." placeholder:"DURATION"`
 	Note     string        `help:"Why, for whoever finds it. Stored and logged as it is."`
@@ -48,9 +48,6 @@ func (c *overrideSetCommand) Run(s *session) error {
 		usages, _ := s.admin.Usage(s.ctx, c.admin()) // only for the hint
 		if slices.ContainsFunc(usages, func(u admin.Usage) bool { return u.BannedFor > 0 && u.Enforced }) {
 			warn("the key is banned, which no count changes: lift the ban with protoguard reset")
-		}
-		if slices.ContainsFunc(set.Counts, func(c admin.Count) bool { return c.Count == 0 }) && slices.ContainsFunc(usages, hasGrants) {
-			warn("the key can still use its grants, which no count changes")
 		}
 		if !c.Shadow && !c.Off && slices.ContainsFunc(usages, func(u admin.Usage) bool { return !u.Enforced && u.Override != nil && u.Override.ID == set.ID }) {
 			warn("the rule is declared as a shadow, so it refuses no call whatever its count")

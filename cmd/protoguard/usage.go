@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -40,10 +41,24 @@ func (c counter) subject(u admin.Usage) string {
 	return c.target.subject(u)
 }
 
-type usageCommand struct{ counter }
+type usageCommand struct {
+	counter
+	AllRules bool `help:"Show the key in every rule that it fits. Give its values without a rule's name."`
+}
+
+func (c *usageCommand) read(s *session) ([]admin.Usage, error) {
+	if !c.AllRules {
+		return s.admin.Usage(s.ctx, c.admin())
+	}
+	if c.RawKey != "" {
+		return nil, errors.New("a raw key belongs to one rule: give the key's values with --all-rules")
+	}
+	c.Values = append([]string{c.Rule}, c.Values...)
+	return s.admin.UsageOfKey(s.ctx, c.Method, c.Values...)
+}
 
 func (c *usageCommand) Run(s *session) error {
-	usages, err := s.admin.Usage(s.ctx, c.admin())
+	usages, err := c.read(s)
 	if err == nil {
 		err = s.requireNamespace()
 	}
@@ -119,10 +134,6 @@ func unused(u admin.Usage) bool {
 	return u.BannedFor == 0 && !slices.ContainsFunc(u.Limits, func(l admin.LimitUsage) bool { return l.Used > 0 })
 }
 
-func hasGrants(u admin.Usage) bool {
-	return slices.ContainsFunc(u.Limits, func(l admin.LimitUsage) bool { return l.Granted > 0 })
-}
-
 func summarize(u admin.Usage) (text string) {
 	switch {
 	case u.BannedFor > 0 && u.RetryAfter > u.BannedFor:
@@ -135,8 +146,10 @@ func summarize(u admin.Usage) (text string) {
 		text = "LIMITED"
 	case unused(u):
 		text = "nothing used"
-	case slices.ContainsFunc(u.Limits, func(l admin.LimitUsage) bool { return l.CountFrom != "" }):
+	case slices.ContainsFunc(u.Limits, func(l admin.LimitUsage) bool { return l.CountFrom != "" && !l.CountSeen }):
 		text = "room depends on the caller's count"
+	case slices.ContainsFunc(u.Limits, func(l admin.LimitUsage) bool { return l.Remaining == 0 && l.OverageLeft > 0 }):
+		text = "has room as overage"
 	default:
 		text = "has room"
 	}
@@ -150,12 +163,15 @@ func describeLimit(l admin.LimitUsage) string {
 	per := duration.FormatPeriod(l.Per, l.Period)
 	text := fmt.Sprintf("per %s: %d of %d used, %d left", per, l.Used, l.Count, l.Remaining)
 	switch {
-	case l.CountFrom != "" && l.Granted > 0:
+	case l.CountFrom != "" && !l.CountSeen && l.Granted > 0:
 		text = fmt.Sprintf("per %s: %d used of (%s), %d left of grants", per, l.Used, l.CountFrom, l.Granted)
-	case l.CountFrom != "":
+	case l.CountFrom != "" && !l.CountSeen:
 		text = fmt.Sprintf("per %s: %d used of (%s)", per, l.Used, l.CountFrom)
-	case l.Granted > 0:
+	case l.Granted > 0 && l.Remaining > 0:
 		text += fmt.Sprintf(" (%d from grants)", l.Granted)
+	}
+	if l.Overage+l.OverageLeft > 0 {
+		text += fmt.Sprintf(", %d as overage with room for %d more", l.Overage, l.OverageLeft)
 	}
 	switch end := l.PeriodEnd.Format(time.RFC3339); {
 	case l.AwaitsRenewal && l.PeriodEnd.IsZero():
@@ -166,6 +182,9 @@ func describeLimit(l admin.LimitUsage) string {
 		text += ", ends " + end
 	case l.Reset > 0:
 		text += ", all back in " + span(l.Reset)
+	}
+	if l.CountSeen {
+		text += "; the count is the last that a call brought"
 	}
 	return text
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/protoguard/protoguard/idempotency"
 	"github.com/protoguard/protoguard/internal/claims"
 	"github.com/protoguard/protoguard/internal/engine/billing"
+	"github.com/protoguard/protoguard/internal/engine/billmark"
 	"github.com/protoguard/protoguard/internal/engine/keyscheme"
 	"github.com/protoguard/protoguard/internal/engine/override"
 	"github.com/protoguard/protoguard/internal/engine/telemetry"
@@ -98,6 +99,7 @@ func (b *Backend) close() error { return errors.Join(closeAll(b.Runners), closeA
 type Redis struct {
 	Link      *redislink.Link
 	Overrides *override.Store
+	Marks     *billmark.Store
 
 	top     top.Store
 	schemes *keyscheme.Record
@@ -115,7 +117,9 @@ func openRedis(c *Config) (*Redis, error) {
 	c.Stores.RateLimit[RedisStore] = limiter.NewRedisStore(link, true) // the engine guards its quotas itself
 	c.Stores.Idempotency[RedisStore] = claims.NewRedisStore(link, c.AllowEviction)
 	c.Stores.Lock[RedisStore] = locking.NewRedisStore(link, c.AllowEviction)
-	return &Redis{Link: link, Overrides: override.NewStore(link), top: top.NewRedis(link), schemes: keyscheme.NewRecord(link)}, nil
+	return &Redis{
+		Link: link, Overrides: override.NewStore(link), Marks: billmark.NewStore(link), top: top.NewRedis(link), schemes: keyscheme.NewRecord(link),
+	}, nil
 }
 
 // openStores gives a server its Backend: in Redis if it has one, and else in memory.

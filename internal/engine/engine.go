@@ -19,6 +19,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoregistry"
 
+	"github.com/protoguard/protoguard/internal/engine/billmark"
 	"github.com/protoguard/protoguard/internal/engine/override"
 	"github.com/protoguard/protoguard/internal/engine/safeguard"
 	"github.com/protoguard/protoguard/internal/engine/telemetry"
@@ -121,6 +122,9 @@ func New(c *Config, set *policy.Set) (_ *Engine, err error) {
 	if err := e.openSafeguards(); err != nil {
 		return nil, errors.Join(err, e.closeStores())
 	}
+	if err := e.showBooks(); err != nil {
+		return nil, errors.Join(err, e.closeStores())
+	}
 	e.startWatching()
 	if slices.ContainsFunc(slices.Collect(maps.Values(e.methods)), func(m *Method) bool { return m.metered }) {
 		e.closers = append(e.closers, e.billRunningCalls())
@@ -178,6 +182,23 @@ func (e *Engine) openSafeguards() error {
 		e.closers = append(e.closers, e.redis.schemes.Close)
 	}
 	return err
+}
+
+// showBooks tells operators' tools that there is a ledger or a usage hook, and gives the ledger its metrics.
+func (e *Engine) showBooks() error {
+	c := e.config
+	if e.Watcher != nil { // there are rate limits, and a Redis
+		e.closers = append(e.closers, e.redis.Marks.Keep(billmark.Marks{Ledger: c.Ledger != nil, Hook: len(c.UsageHooks) > 0}))
+	}
+	if c.Ledger == nil {
+		return nil
+	}
+	gauges, err := e.telemetry.ObserveLedger(c.Ledger)
+	if err != nil {
+		return fmt.Errorf("WithLedger: creating metrics: %w", err)
+	}
+	e.closers = append(e.closers, gauges.Unregister)
+	return nil
 }
 
 // startWatching opens what track_top and trials need, if the rules allow either.

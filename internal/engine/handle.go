@@ -6,6 +6,7 @@ import (
 
 	"go.opentelemetry.io/otel/metric/noop"
 
+	"github.com/protoguard/protoguard/internal/engine/billmark"
 	"github.com/protoguard/protoguard/internal/engine/safeguard"
 	"github.com/protoguard/protoguard/internal/engine/top"
 	"github.com/protoguard/protoguard/internal/policy"
@@ -34,6 +35,8 @@ type Host interface {
 	Flush(ctx context.Context)
 	// PollOverrides has a server read the overrides now.
 	PollOverrides(ctx context.Context)
+	// ServersMarks tells a tool what records the servers' usage. A server has its own settings, and gets none.
+	ServersMarks(ctx context.Context) (billmark.Marks, error)
 	// Close closes a tool's stores. A server's stay open until its Engine closes.
 	Close() error
 }
@@ -47,6 +50,8 @@ func (s server) Redis() (*Redis, bool)             { return s.redis, s.redis != 
 func (s server) Top() (top.Store, bool)            { return s.Engine.Top, true }
 func (s server) PollOverrides(ctx context.Context) { s.Watcher.Poll(ctx) }
 func (server) Close() error                        { return nil }
+
+func (server) ServersMarks(context.Context) (billmark.Marks, error) { return billmark.Marks{}, nil }
 
 // OpenTool returns a Handle for a process that serves no calls. It reaches c.Redis, if that is set, and c.Stores.
 func OpenTool(c *Config, set *policy.Set) (*Handle, error) {
@@ -76,6 +81,8 @@ func (tool) Flush(context.Context)         {}
 func (tool) PollOverrides(context.Context) {}
 func (t tool) Close() error                { return t.backend.close() }
 
+func (tool) ServersMarks(context.Context) (billmark.Marks, error) { return billmark.Marks{}, nil }
+
 type toolOnRedis struct {
 	tool
 	redis *Redis
@@ -84,6 +91,10 @@ type toolOnRedis struct {
 func (t toolOnRedis) Redis() (*Redis, bool)  { return t.redis, true }
 func (t toolOnRedis) Top() (top.Store, bool) { return t.redis.top, true }
 func (t toolOnRedis) Close() error           { return errors.Join(t.tool.Close(), t.redis.Link.Close()) }
+
+func (t toolOnRedis) ServersMarks(ctx context.Context) (billmark.Marks, error) {
+	return t.redis.Marks.Read(ctx)
+}
 
 // CompareKeys fails if the servers make a quota's keys in another way than l does.
 // An operator's grant would then reach no caller.

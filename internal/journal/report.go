@@ -9,11 +9,11 @@ import (
 
 // A Query is as ledger.Query.
 type Query struct {
-	Namespace, Rule     string
-	Key                 []string
-	Since, Until        time.Time
-	EndsFrom, EndsUntil time.Time
-	Labels              []string
+	Namespace, Rule         string
+	Key                     []string
+	Since, Until            time.Time
+	PeriodFrom, PeriodUntil time.Time
+	Labels                  []string
 }
 
 // A Line is as ledger.Line.
@@ -33,10 +33,11 @@ FROM protoguard_usage CROSS JOIN LATERAL (
         SELECT coalesce(jsonb_object_agg(name, labels -> name), '{}') FROM unnest($8::text::text[]) AS name WHERE labels -> name IS NOT NULL
     ) END AS shown
 ) AS chosen
-WHERE ($1::text = '' OR namespace = $1) AND ($2::text = '' OR rule = $2)
+WHERE ($1::text = '' OR namespace = $1) AND ($2::text = '' OR lower(rule) = lower($2))
   AND key[1:cardinality($3::text::text[])] = $3::text::text[]
   AND ($4::timestamptz IS NULL OR used_at >= $4) AND ($5::timestamptz IS NULL OR used_at < $5)
-  AND ($6::timestamptz IS NULL OR period_end >= $6) AND ($7::timestamptz IS NULL OR period_end < $7)
+  AND ($6::timestamptz IS NULL OR period_end > $6 OR period_end IS NULL AND used_at >= $6)
+  AND ($7::timestamptz IS NULL OR period_end <= $7 OR period_end IS NULL AND used_at < $7)
 GROUP BY namespace, rule, scope, key, period_end, period_start, shown
 ORDER BY namespace, rule, scope, key, period_end, period_start, shown::text COLLATE "C"`
 
@@ -44,7 +45,7 @@ ORDER BY namespace, rule, scope, key, period_end, period_start, shown::text COLL
 func (l *Ledger) Report(ctx context.Context, q Query) ([]Line, error) {
 	bound := func(t time.Time) sql.NullTime { return sql.NullTime{Time: t, Valid: !t.IsZero()} }
 	rows, err := l.db.QueryContext(ctx, reportSQL, escape(q.Namespace), escape(q.Rule), textArray(q.Key),
-		bound(q.Since), bound(q.Until), bound(q.EndsFrom), bound(q.EndsUntil), sql.NullString{String: textArray(q.Labels), Valid: q.Labels != nil})
+		bound(q.Since), bound(q.Until), bound(q.PeriodFrom), bound(q.PeriodUntil), sql.NullString{String: textArray(q.Labels), Valid: q.Labels != nil})
 	lines, err := collect(rows, err, func(rows *sql.Rows) (line Line, err error) {
 		var key, labels []byte
 		var start, end sql.NullTime

@@ -84,8 +84,8 @@ func testReport(t *testing.T, f *fixture) {
 		want string
 	}{
 		{Query{Labels: []string{}}, "ada 6 map[] 2 25 2;ada 7 map[] 1 40 1;bob 6 map[] 1 80 0;"},
-		{Query{Key: ada.Key, Labels: []string{"model"}, EndsUntil: mayEnd.Add(1e3)}, "ada 6 map[model:big] 2 30 2;ada 6 map[] 0 -5 0;"},
-		{Query{Key: []string{"acme"}, EndsFrom: mayEnd.Add(1e3)}, "ada 7 map[model:small region:eu] 1 40 1;"},
+		{Query{Key: ada.Key, Labels: []string{"model"}, PeriodUntil: mayEnd}, "ada 6 map[model:big] 2 30 2;ada 6 map[] 0 -5 0;"},
+		{Query{Key: []string{"acme"}, PeriodFrom: mayEnd, Rule: "Tokens"}, "ada 7 map[model:small region:eu] 1 40 1;"},
 		{Query{Since: mayEnd, Until: time.UnixMicro(june.End), Labels: []string{"none"}}, "ada 7 map[] 1 40 1;"},
 		{Query{Rule: "other"}, ""},
 		{Query{Namespace: "other"}, ""},
