@@ -53,6 +53,24 @@ groups:
           summary: "{{ $labels.rule }} refuses calls because its store is unavailable."
           runbook_url: https://github.com/protoguard/protoguard/blob/main/docs/operations.md#is-redis-down-or-overloaded
 
+      - alert: ProtoguardLedgerFailing
+        expr: sum by (job) (rate(protoguard_ledger_errors_total[3m])) > 0
+        for: 3m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Commits to the ledger fail."
+          runbook_url: https://github.com/protoguard/protoguard/blob/main/docs/operations.md#is-the-ledger-keeping-up
+
+      - alert: ProtoguardLedgerBehind
+        expr: max by (job) (protoguard_ledger_queue_age_seconds) > 10
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Usage has waited {{ $value | humanizeDuration }} for the ledger, and a restart would lose it."
+          runbook_url: https://github.com/protoguard/protoguard/blob/main/docs/operations.md#is-the-ledger-keeping-up
+
       # A counter appears with its first event, which increase() cannot see.
       - alert: ProtoguardIncident
         expr: |

@@ -2,10 +2,12 @@ package main
 
 import (
 	"context"
+	"database/sql"
 	"encoding/json"
 	"fmt"
 	"io"
 	"net/http"
+	"net/http/httptest"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -15,11 +17,19 @@ import (
 	"testing"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	otelprometheus "go.opentelemetry.io/otel/exporters/prometheus"
+	"go.opentelemetry.io/otel/sdk/metric"
+
 	"github.com/protoguard/protoguard/admin"
 	"github.com/protoguard/protoguard/cmd/demo-server/internal/demov1"
+	"github.com/protoguard/protoguard/interceptor"
 	"github.com/protoguard/protoguard/internal/testing/expect"
 	"github.com/protoguard/protoguard/internal/testing/proctest"
+	"github.com/protoguard/protoguard/internal/testing/prototest"
 	"github.com/protoguard/protoguard/internal/testing/redistest"
+	usageledger "github.com/protoguard/protoguard/ledger"
 )
 
 const alertsFile, dashboardFile = "../../deploy/prometheus-alerts.yaml", "../../deploy/grafana-dashboard.json"
@@ -102,9 +112,27 @@ func exportedInTrouble(t *testing.T) string {
 	return exported
 }
 
+// exportedWithALedger returns the metrics of an idle Guard that has a ledger, which the demo has not.
+func exportedWithALedger(t *testing.T) string {
+	t.Helper()
+	registry := prometheus.NewRegistry()
+	exporter, err := otelprometheus.New(otelprometheus.WithRegisterer(registry))
+	expect.NoError(t, err)
+	book, err := usageledger.NewPostgres(new(sql.DB), usageledger.Options{})
+	expect.NoError(t, err)
+	guard, err := interceptor.New(interceptor.WithFiles(prototest.File(t, `message M {} service S {
+		rpc A(M) returns (M) { option (protoguard.v1.method).rate_limit = {name: "r" limit: {count: 1 calendar: CALENDAR_DAY}}; } }`)),
+		interceptor.WithLedger(book), interceptor.WithMeterProvider(metric.NewMeterProvider(metric.WithReader(exporter))))
+	expect.NoError(t, err)
+	defer guard.Close()
+	page := httptest.NewRecorder()
+	promhttp.HandlerFor(registry, promhttp.HandlerOpts{}).ServeHTTP(page, httptest.NewRequestWithContext(t.Context(), http.MethodGet, "/", nil))
+	return page.Body.String()
+}
+
 func TestTheDashboardAndTheAlertsUseWhatIsExported(t *testing.T) {
 	t.Parallel()
-	exported := exportedInTrouble(t)
+	exported := exportedInTrouble(t) + exportedWithALedger(t)
 	documented := read(t, "../../docs/operations.md") + read(t, "../../docs/refusals.md")
 	for _, q := range allQueries(t) {
 		var grouped []string

@@ -143,3 +143,37 @@ tests:
       - expr: count(max_over_time(ALERTS{alertstate="firing"}[20m]))
         eval_time: 20m
         exp_samples: []
+
+  - name: the ledger is down from minute 5 to 15, seen by one replica of two
+    interval: 1m
+    input_series:
+      - series: 'protoguard_ledger_errors_total{job="shop", instance="a"}'
+        values: 0x4 100+100x10 1100x15
+      - series: 'protoguard_ledger_queue_age_seconds{job="shop", instance="a"}'
+        values: 0.01x4 30+60x10 0.01x15
+      - series: 'protoguard_ledger_queue_age_seconds{job="shop", instance="b"}'
+        values: 0x30
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 6m
+        exp_samples: [{labels: '{alertname="ProtoguardLedgerBehind"}', value: 1}]
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 9m
+        exp_samples:
+          - {labels: '{alertname="ProtoguardLedgerBehind"}', value: 1}
+          - {labels: '{alertname="ProtoguardLedgerFailing"}', value: 1}
+      - expr: count(ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples: []
+
+  - name: a short failover of the ledger
+    interval: 1m
+    input_series:
+      - series: 'protoguard_ledger_errors_total{job="shop"}'
+        values: 0x5 50x15
+      - series: 'protoguard_ledger_queue_age_seconds{job="shop"}'
+        values: 0x5 20 0x14
+    promql_expr_test:
+      - expr: count(max_over_time(ALERTS{alertstate="firing"}[20m]))
+        eval_time: 20m
+        exp_samples: []
