@@ -300,6 +300,8 @@ type CompleteRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Prompt        string                 `protobuf:"bytes,1,opt,name=prompt,proto3" json:"prompt,omitempty"`
 	MaxTokens     uint32                 `protobuf:"varint,2,opt,name=max_tokens,json=maxTokens,proto3" json:"max_tokens,omitempty"`
+	Project       string                 `protobuf:"bytes,3,opt,name=project,proto3" json:"project,omitempty"`
+	Model         string                 `protobuf:"bytes,4,opt,name=model,proto3" json:"model,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -348,9 +350,24 @@ func (x *CompleteRequest) GetMaxTokens() uint32 {
 	return 0
 }
 
+func (x *CompleteRequest) GetProject() string {
+	if x != nil {
+		return x.Project
+	}
+	return ""
+}
+
+func (x *CompleteRequest) GetModel() string {
+	if x != nil {
+		return x.Model
+	}
+	return ""
+}
+
 type CompleteResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
-	Token         string                 `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
+	Text          string                 `protobuf:"bytes,1,opt,name=text,proto3" json:"text,omitempty"`
+	Tokens        int64                  `protobuf:"varint,2,opt,name=tokens,proto3" json:"tokens,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -385,15 +402,23 @@ func (*CompleteResponse) Descriptor() ([]byte, []int) {
 	return file_recipes_v1_recipes_proto_rawDescGZIP(), []int{7}
 }
 
-func (x *CompleteResponse) GetToken() string {
+func (x *CompleteResponse) GetText() string {
 	if x != nil {
-		return x.Token
+		return x.Text
 	}
 	return ""
 }
 
+func (x *CompleteResponse) GetTokens() int64 {
+	if x != nil {
+		return x.Tokens
+	}
+	return 0
+}
+
 type GetBalanceRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
+	Project       string                 `protobuf:"bytes,1,opt,name=project,proto3" json:"project,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -428,9 +453,20 @@ func (*GetBalanceRequest) Descriptor() ([]byte, []int) {
 	return file_recipes_v1_recipes_proto_rawDescGZIP(), []int{8}
 }
 
+func (x *GetBalanceRequest) GetProject() string {
+	if x != nil {
+		return x.Project
+	}
+	return ""
+}
+
 type GetBalanceResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Tokens        int64                  `protobuf:"varint,1,opt,name=tokens,proto3" json:"tokens,omitempty"`
+	state              protoimpl.MessageState `protogen:"open.v1"`
+	OrganisationTokens int64                  `protobuf:"varint,1,opt,name=organisation_tokens,json=organisationTokens,proto3" json:"organisation_tokens,omitempty"`
+	OverageTokens      int64                  `protobuf:"varint,2,opt,name=overage_tokens,json=overageTokens,proto3" json:"overage_tokens,omitempty"`
+	ProjectTokens      int64                  `protobuf:"varint,3,opt,name=project_tokens,json=projectTokens,proto3" json:"project_tokens,omitempty"`
+	// In millionths of a dollar.
+	Wallet        int64 `protobuf:"varint,4,opt,name=wallet,proto3" json:"wallet,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -465,9 +501,30 @@ func (*GetBalanceResponse) Descriptor() ([]byte, []int) {
 	return file_recipes_v1_recipes_proto_rawDescGZIP(), []int{9}
 }
 
-func (x *GetBalanceResponse) GetTokens() int64 {
+func (x *GetBalanceResponse) GetOrganisationTokens() int64 {
 	if x != nil {
-		return x.Tokens
+		return x.OrganisationTokens
+	}
+	return 0
+}
+
+func (x *GetBalanceResponse) GetOverageTokens() int64 {
+	if x != nil {
+		return x.OverageTokens
+	}
+	return 0
+}
+
+func (x *GetBalanceResponse) GetProjectTokens() int64 {
+	if x != nil {
+		return x.ProjectTokens
+	}
+	return 0
+}
+
+func (x *GetBalanceResponse) GetWallet() int64 {
+	if x != nil {
+		return x.Wallet
 	}
 	return 0
 }
@@ -658,16 +715,23 @@ const file_recipes_v1_recipes_proto_rawDesc = "" +
 	"\x02to\x18\x02 \x01(\tR\x02to\x12\x14\n" +
 	"\x05cents\x18\x03 \x01(\rR\x05cents\",\n" +
 	"\x10TransferResponse\x12\x18\n" +
-	"\abalance\x18\x01 \x01(\x03R\abalance\"H\n" +
+	"\abalance\x18\x01 \x01(\x03R\abalance\"x\n" +
 	"\x0fCompleteRequest\x12\x16\n" +
 	"\x06prompt\x18\x01 \x01(\tR\x06prompt\x12\x1d\n" +
 	"\n" +
-	"max_tokens\x18\x02 \x01(\rR\tmaxTokens\"(\n" +
-	"\x10CompleteResponse\x12\x14\n" +
-	"\x05token\x18\x01 \x01(\tR\x05token\"\x13\n" +
-	"\x11GetBalanceRequest\",\n" +
-	"\x12GetBalanceResponse\x12\x16\n" +
-	"\x06tokens\x18\x01 \x01(\x03R\x06tokens\"(\n" +
+	"max_tokens\x18\x02 \x01(\rR\tmaxTokens\x12\x18\n" +
+	"\aproject\x18\x03 \x01(\tR\aproject\x12\x14\n" +
+	"\x05model\x18\x04 \x01(\tR\x05model\">\n" +
+	"\x10CompleteResponse\x12\x12\n" +
+	"\x04text\x18\x01 \x01(\tR\x04text\x12\x16\n" +
+	"\x06tokens\x18\x02 \x01(\x03R\x06tokens\"-\n" +
+	"\x11GetBalanceRequest\x12\x18\n" +
+	"\aproject\x18\x01 \x01(\tR\aproject\"\xab\x01\n" +
+	"\x12GetBalanceResponse\x12/\n" +
+	"\x13organisation_tokens\x18\x01 \x01(\x03R\x12organisationTokens\x12%\n" +
+	"\x0eoverage_tokens\x18\x02 \x01(\x03R\roverageTokens\x12%\n" +
+	"\x0eproject_tokens\x18\x03 \x01(\x03R\rprojectTokens\x12\x16\n" +
+	"\x06wallet\x18\x04 \x01(\x03R\x06wallet\"(\n" +
 	"\x12CreateOrderRequest\x12\x12\n" +
 	"\x04item\x18\x01 \x01(\tR\x04item\"-\n" +
 	"\x13CreateOrderResponse\x12\x16\n" +
@@ -688,13 +752,21 @@ const file_recipes_v1_recipes_proto_rawDesc = "" +
 	"\x0ewrong-password\x12!request.email.trim().lowerAscii()\x1a\a\b\x05\x12\x0315m \x02B\x1estatus.code == UNAUTHENTICATEDZ\x021h2\x89\x01\n" +
 	"\x0ePaymentService\x12w\n" +
 	"\bTransfer\x12\x1b.recipes.v1.TransferRequest\x1a\x1c.recipes.v1.TransferResponse\"0\xea\x9f\xf5\x1d+\x12\x02\x10\x01\x1a%\n" +
-	"\aaccount\x1a\x1a[request.from, request.to]2\xe9\x02\n" +
-	"\fModelService\x12\x8b\x02\n" +
-	"\bComplete\x12\x1b.recipes.v1.CompleteRequest\x1a\x1c.recipes.v1.CompleteResponse\"\xc1\x01\xea\x9f\xf5\x1d\xbb\x01\n" +
+	"\aaccount\x1a\x1a[request.from, request.to]2\xe0\x05\n" +
+	"\fModelService\x12\x82\x05\n" +
+	"\bComplete\x12\x1b.recipes.v1.CompleteRequest\x1a\x1c.recipes.v1.CompleteResponse\"\xb8\x04\xea\x9f\xf5\x1d\xb2\x04\n" +
 	"5\n" +
 	"\brequests\x12\x04user\x1a#\x12\x021m\"\x1dvars.plan == 'pro' ? 600 : 10\n" +
-	"Q\n" +
-	"\x06tokens\x12\x04user\x1a6\"#vars.plan == 'pro' ? 1000000 : 1000J\x0fvars.period_end:\x03100\x90\x01\x03\x98\x01\x01\x1a/\n" +
+	"\xb2\x01\n" +
+	"\forganisation\x12\x04user\x1ai\" vars.plan == 'pro' ? 5000 : 1000J\x0fvars.period_endR\x11vars.period_startZ\x1dvars.plan == 'pro' ? 2000 : 0b\x02Pd:\x03100\x98\x01\x01\xba\x01\x0fresponse.tokens\xc2\x01\x16\n" +
+	"\x05model\x12\rrequest.model\n" +
+	"z\n" +
+	"\aproject\x12\x04user\x12\x0frequest.project\x1a>\"\x18int(vars.project_budget)J\x0fvars.period_endR\x11vars.period_start:\x03100\x98\x01\x01\xba\x01\x0fresponse.tokens\n" +
+	"\x96\x01\n" +
+	"\x06wallet\x12\x04user\x1a\x04\b\x008\x04*\x13int(vars.price) > 0:\x15100 * int(vars.price)\x98\x01\x01\xba\x01!response.tokens * int(vars.price)\xc2\x01\x16\n" +
+	"\x05model\x12\rrequest.model\xc2\x01\x13\n" +
+	"\x05price\x12\n" +
+	"vars.price\x1a/\n" +
 	"\astreams\x12\x04user*\x020sb\x1avars.plan == 'pro' ? 3 : 10\x01\x12K\n" +
 	"\n" +
 	"GetBalance\x12\x1d.recipes.v1.GetBalanceRequest\x1a\x1e.recipes.v1.GetBalanceResponse2\xfc\x01\n" +
