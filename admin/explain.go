@@ -19,7 +19,7 @@ type Method struct {
 // A Rule is one rule of a [Method].
 type Rule struct {
 	Name string `json:"name"`
-	// Kind is "rate limit", "idempotency" or "lock".
+	// Kind is "rate limit", "idempotency", "lock" or "shed".
 	Kind string `json:"kind"`
 	// Level is "file", "base", "service", "method" or, in a policy file, "entry".
 	Level string `json:"level"`

@@ -7,6 +7,9 @@
 // harmless: by its idempotency_level, or by an idempotency rule that surely
 // covers this very call.
 //
+// A call that an overloaded server has shed is retried at most twice, and all such
+// retries together add at most a tenth to the calls that succeed.
+//
 // The package links neither CEL nor Redis.
 package client
 
@@ -60,6 +63,7 @@ type retrier struct {
 	attempts  int
 	files     *protoregistry.Files
 	contracts sync.Map // full method name to *contract
+	budget    budget
 }
 
 func (r *retrier) intercept(ctx context.Context, method string, req, reply any,
@@ -69,10 +73,12 @@ func (r *retrier) intercept(ctx context.Context, method string, req, reply any,
 	ctx, req, keyed := contract.key.attach(ctx, req)
 	start := time.Now()
 	var doubt error // the error of the latest attempt that may have run the handler
+	shed := 0
 	for attempt := 1; ; attempt++ {
 		var trailer metadata.MD
 		err := invoke(ctx, method, req, reply, conn, append(slices.Clip(opts), grpc.Trailer(&trailer))...)
 		if err == nil {
+			r.budget.earn()
 			return nil
 		}
 		f := readFailure(method, err, trailer)
@@ -88,6 +94,11 @@ func (r *retrier) intercept(ctx context.Context, method string, req, reply any,
 		safe := doubt == nil || contract.repeatable(keyed, time.Since(start)+wait)
 		if !ok || !safe || attempt >= r.attempts {
 			return err
+		}
+		if f.overloaded {
+			if shed++; shed > maxShedRetries || !r.budget.spend() {
+				return err
+			}
 		}
 		if !retry.Sleep(ctx, wait) {
 			return status.FromContextError(ctx.Err()).Err()

@@ -26,7 +26,9 @@ type failure struct {
 	refused  bool // by this method's guard, so the handler did not run
 	aboutKey bool // the refusal describes an earlier call with the same key
 	passing  bool // another attempt may fare better
-	hint     time.Duration
+	// overloaded says that the call was shed, by this server or by one behind it.
+	overloaded bool
+	hint       time.Duration
 }
 
 func readFailure(method string, err error, trailer metadata.MD) failure {
@@ -40,6 +42,7 @@ func readFailure(method string, err error, trailer metadata.MD) failure {
 		case *errdetails.RetryInfo:
 			f.passing, f.hint = true, max(f.hint, detail.GetRetryDelay().AsDuration())
 		case *errdetails.ErrorInfo:
+			f.overloaded = f.overloaded || detail.GetDomain() == "protoguard" && detail.GetReason() == "SERVER_OVERLOADED"
 			// A handler that returns another guard's refusal has run. That status
 			// names another method, or comes without the guard's trailer.
 			if detail.GetDomain() == "protoguard" && detail.GetMetadata()["method"] == method && len(pushback) > 0 {

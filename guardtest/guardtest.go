@@ -4,6 +4,7 @@ package guardtest
 
 import (
 	"context"
+	"maps"
 	"net"
 	"net/netip"
 	"slices"
@@ -19,6 +20,8 @@ import (
 
 	"github.com/protoguard/protoguard/interceptor"
 	"github.com/protoguard/protoguard/internal/engine"
+	"github.com/protoguard/protoguard/internal/engine/shed"
+	"github.com/protoguard/protoguard/internal/ground/suggest"
 	"github.com/protoguard/protoguard/internal/transport/clientip"
 )
 
@@ -74,6 +77,31 @@ func (g *Guard) Advance(d time.Duration) {
 		g.t.Fatalf("guardtest: Advance(%v): the clock cannot go back", d)
 	}
 	g.elapsed.Add(int64(d))
+}
+
+// Overload makes a shed rule act as if its back end had room for only so many calls at once,
+// until end is called. Further calls queue, in real time. With 0, every call is shed at once.
+func (g *Guard) Overload(rule string, calls int) (end func()) {
+	g.t.Helper()
+	if calls < 0 {
+		g.t.Fatalf("guardtest: Overload(%q, %d): the number cannot be negative", rule, calls)
+	}
+	return g.shedder(rule).Pin(min(calls, shed.Unlimited))
+}
+
+// Queued returns how many calls are waiting in a shed rule's queue.
+func (g *Guard) Queued(rule string) int {
+	g.t.Helper()
+	return g.shedder(rule).Stats().Queued
+}
+
+func (g *Guard) shedder(rule string) *shed.Shedder {
+	g.t.Helper()
+	all := engine.Of(g.Guard).Shedders
+	if all[rule] == nil {
+		g.t.Fatalf("guardtest: no shed rule is named %q%s", rule, suggest.Closest(rule, slices.Sorted(maps.Keys(all))))
+	}
+	return all[rule]
 }
 
 // Serve starts a gRPC server on loopback with the services that register adds,

@@ -31,8 +31,8 @@ type Decision struct {
 	Shadow bool
 	// Degraded marks a verdict that on_store_error gave in the store's place.
 	Degraded bool
-	// Waited is how long the call spent in a rate limit's queue, or claiming
-	// its idempotency key, or getting its locks.
+	// Waited is how long the call spent in the queue of a rate limit or a shed
+	// rule, or claiming its idempotency key, or getting its locks.
 	Waited time.Duration
 	// Err is the failure of a store or an expression that led to the verdict.
 	// It may quote the caller's values.

@@ -35,6 +35,7 @@ const (
 	ReasonIdempotencyOutcomeUnknown  Reason = "IDEMPOTENCY_OUTCOME_UNKNOWN"
 	ReasonIdempotencyResultNotStored Reason = "IDEMPOTENCY_RESULT_NOT_STORED"
 	ReasonRuleEvaluationFailed       Reason = "RULE_EVALUATION_FAILED"
+	ReasonServerOverloaded           Reason = "SERVER_OVERLOADED"
 	ReasonStoreUnavailable           Reason = "STORE_UNAVAILABLE"
 	ReasonStoreOverloaded            Reason = "STORE_OVERLOADED"
 )

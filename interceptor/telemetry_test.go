@@ -76,6 +76,10 @@ func (m metrics) text(t *testing.T) string {
 			for _, p := range data.DataPoints {
 				fmt.Fprintf(&text, "%s{%s} %d\n", metric.Name, p.Attributes.Encoded(attribute.DefaultEncoder()), p.Value)
 			}
+		case metricdata.Gauge[int64]:
+			for _, p := range data.DataPoints {
+				fmt.Fprintf(&text, "%s{%s} %d\n", metric.Name, p.Attributes.Encoded(attribute.DefaultEncoder()), p.Value)
+			}
 		case metricdata.Histogram[float64]:
 			for _, p := range data.DataPoints {
 				fmt.Fprintf(&text, "%s{%s} %d\n", metric.Name, p.Attributes.Encoded(attribute.DefaultEncoder()), p.Count)

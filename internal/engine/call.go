@@ -43,6 +43,7 @@ type holdings struct {
 	pending   *pendingKey       // nil unless the method claims its key last
 	anonymous *answer.Anonymous // nil unless the scope of the key names nobody
 	locking   callLocks
+	shedding  *shedding // nil unless the method has shed rules
 	// handlerCtx is the call's context, wrapped by its claim and its locks.
 	handlerCtx context.Context
 }
@@ -71,6 +72,7 @@ func (m *Method) Unary(ctx context.Context, t Transport, request any, handler fu
 	r := c.run(m.admission, func(ctx context.Context) Reply {
 		c.keepArrival(true)
 		r := handler(ctx, c.claim != nil)
+		c.leaveSlots(&r)
 		if m.spends && r.Err == nil {
 			if refused := c.spendFor(r.Response); refused != nil {
 				return *refused
@@ -103,6 +105,13 @@ func (c *call) run(admission []*rate.Limit, handler func(context.Context) Reply)
 	if err := c.checkHeaders(); err != nil {
 		return c.failed(err)
 	}
+	if c.method.sheds != nil {
+		c.shedding = &shedding{}
+		defer c.leaveSlots(nil)
+	}
+	if err := c.takeSlots(false); err != nil { // before anything is charged
+		return c.failed(err)
+	}
 	if err := c.admit(admission); err != nil { // 1
 		return c.failed(err)
 	}
@@ -120,6 +129,9 @@ func (c *call) run(admission []*rate.Limit, handler func(context.Context) Reply)
 	if err := c.lock(); err != nil { // 4
 		return c.failed(err)
 	}
+	if err := c.confirmSlots(); err != nil {
+		return c.failed(err)
+	}
 	if replay, err := c.claimPendingKey(); err != nil { // the rest of 2, for a transaction
 		return c.failed(err)
 	} else if replay != nil {
@@ -127,6 +139,7 @@ func (c *call) run(admission []*rate.Limit, handler func(context.Context) Reply)
 	}
 	started = true
 	c.chargeQuotas()
+	c.startTiming()
 	r = handler(c.handlerCtx) // 5
 	if started = c.noteDelivery(&r); !started {
 		return r

@@ -1,5 +1,5 @@
-// Package engine runs a method's rules around a handler: rate limits, idempotency
-// and locks, with their refusals and telemetry. It knows calls only through a
+// Package engine runs a method's rules around a handler: shedding, rate limits,
+// idempotency and locks, with their refusals and telemetry. It knows calls only through a
 // [Transport]. Servers and operators' tools must address the same state, so both
 // take their stores and requests from here.
 package engine
@@ -22,6 +22,7 @@ import (
 	"github.com/protoguard/protoguard/internal/engine/billmark"
 	"github.com/protoguard/protoguard/internal/engine/override"
 	"github.com/protoguard/protoguard/internal/engine/safeguard"
+	"github.com/protoguard/protoguard/internal/engine/shed"
 	"github.com/protoguard/protoguard/internal/engine/telemetry"
 	"github.com/protoguard/protoguard/internal/engine/top"
 	"github.com/protoguard/protoguard/internal/engine/watch"
@@ -78,6 +79,8 @@ type Engine struct {
 	methods map[string]*Method // fixed, since callers may invent method names
 	calls   drain.Group        // those that hold something
 	metered sync.Map           // its keys are the running calls that have metered rules
+	// Shedders has one for each name of a shed rule.
+	Shedders map[string]*shed.Shedder
 
 	redis     *Redis            // nil without Redis
 	Watcher   *override.Watcher // nil where there can be no overrides
@@ -92,7 +95,7 @@ type Engine struct {
 // New opens the stores. It waits for Redis only briefly, to check its partitions, whether
 // it evicts, and how the rules made their keys before.
 func New(c *Config, set *policy.Set) (_ *Engine, err error) {
-	e := &Engine{config: c, methods: map[string]*Method{}}
+	e := &Engine{config: c, methods: map[string]*Method{}, Shedders: map[string]*shed.Shedder{}}
 	reporter, err := c.newReporter()
 	if err != nil {
 		return nil, fmt.Errorf("creating metrics: %w", err)
@@ -125,6 +128,13 @@ func New(c *Config, set *policy.Set) (_ *Engine, err error) {
 	if err := e.showBooks(); err != nil {
 		return nil, errors.Join(err, e.closeStores())
 	}
+	if len(e.Shedders) > 0 {
+		gauges, err := e.telemetry.ObserveShedders(e.Shedders)
+		if err != nil {
+			return nil, errors.Join(fmt.Errorf("creating metrics: %w", err), e.closeStores())
+		}
+		e.closers = append(e.closers, gauges.Unregister)
+	}
 	e.startWatching()
 	if slices.ContainsFunc(slices.Collect(maps.Values(e.methods)), func(m *Method) bool { return m.metered }) {
 		e.closers = append(e.closers, e.billRunningCalls())
@@ -147,6 +157,9 @@ func (e *Engine) Close() (err error) {
 	}()
 	for _, locker := range e.Lockers {
 		locker.StopWaiting()
+	}
+	for _, shedder := range e.Shedders {
+		shedder.Close()
 	}
 	runners := make(chan error, 1)
 	go func() { runners <- closeAll(e.Runners) }() // meanwhile, since they wait as long

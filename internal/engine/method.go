@@ -25,6 +25,8 @@ type Method struct {
 	*policy.Plan
 	engine *Engine
 
+	// sheds decide before step 1.
+	sheds []*shedRule
 	// admission holds the limits of step 1. outcome holds those of step 3: the outcome limits and
 	// the quotas. Without idempotency there is no step 2, so admission holds them all.
 	admission, outcome []*rate.Limit
@@ -76,6 +78,11 @@ func newMethod(e *Engine, plan *policy.Plan) *Method {
 		holds:  plan.Idempotency != nil || len(plan.Locks) > 0,
 		input:  messageType(plan.Method.Input()),
 		output: messageType(plan.Method.Output()),
+	}
+	for _, r := range plan.Sheds {
+		if m.sheds = append(m.sheds, e.bindShed(r)); !r.Shadow {
+			m.enforced = cmp.Or(m.enforced, &r.Rule)
+		}
 	}
 	for _, r := range plan.RateLimits {
 		group := &m.admission

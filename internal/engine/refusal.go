@@ -46,6 +46,7 @@ var (
 	reasonIdempotencyOutcomeUnknown  = reason{"IDEMPOTENCY_OUTCOME_UNKNOWN", code.Code_FAILED_PRECONDITION, 0, "an earlier call with this idempotency key may have taken effect, and its outcome is unknown"}
 	reasonIdempotencyResultNotStored = reason{"IDEMPOTENCY_RESULT_NOT_STORED", code.Code_FAILED_PRECONDITION, 0, "an earlier call with this idempotency key finished, but its result was not kept"}
 	reasonRuleEvaluationFailed       = reason{"RULE_EVALUATION_FAILED", code.Code_INVALID_ARGUMENT, 0, "a rule could not be evaluated for this request"}
+	reasonServerOverloaded           = reason{"SERVER_OVERLOADED", code.Code_UNAVAILABLE, overloadHint, "the server is overloaded"}
 	reasonStoreUnavailable           = reason{"STORE_UNAVAILABLE", code.Code_UNAVAILABLE, outageHint, "the call cannot be checked at the moment"}
 	reasonStoreOverloaded            = reason{"STORE_OVERLOADED", code.Code_UNAVAILABLE, overloadHint, "too many calls are waiting to be checked"}
 )

@@ -39,7 +39,10 @@ func (m *Method) Stream(ctx context.Context, t Transport, conn Conn, handler fun
 			s.call.chargeOpening()
 		}
 		s.call.keepArrival(false)
-		return s.end(handler(s))
+		defer s.call.limitStreamSlots()()
+		r := s.end(handler(s))
+		s.call.leaveSlots(&r)
+		return r
 	}))
 }
 
@@ -83,6 +86,7 @@ func (s *Stream) open() ([]*rate.Limit, error) {
 
 func (m *Method) awaitsFirstMessage() bool {
 	return slices.ContainsFunc(m.admission, func(l *rate.Limit) bool { return !l.Shadow && m.needsMessage(l.Reads) }) ||
+		slices.ContainsFunc(m.Sheds, func(s *policy.Shed) bool { return !s.Shadow && m.needsMessage(s.Reads) }) ||
 		slices.ContainsFunc(m.Locks, func(l *policy.Lock) bool { return m.needsMessage(l.Reads) })
 }
 

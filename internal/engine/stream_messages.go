@@ -144,6 +144,7 @@ func (s *Stream) SendMsg(m any) error {
 	if err := s.refusal(); err != nil {
 		return err
 	}
+	s.call.messageSent()
 	if s.call.method.spends {
 		if refused := s.call.spendFor(m); refused != nil {
 			s.mu.Lock()

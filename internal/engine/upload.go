@@ -72,7 +72,9 @@ func (u *UploadMethod) Run(ctx context.Context, t Upload, handler func(ctx conte
 	c := &call{Context: ctx, transport: t, method: u.method}
 	r := c.run(u.method.admission, func(ctx context.Context) Reply {
 		c.keepArrival(false) // the handler never sees the message
-		return handler(ctx, c.claim != nil)
+		r := handler(ctx, c.claim != nil)
+		c.leaveSlots(&r)
+		return r
 	})
 	if r.Refusal != nil && r.Refusal.onReject != "" && !c.uploadRead { // on_reject is promised the request
 		c.request, _ = t.ReadRequest()
@@ -97,6 +99,9 @@ func (c *call) readUpload() error {
 		return c.countBadUpload(err)
 	}
 	c.request = request
+	if err := c.takeSlots(true); err != nil {
+		return err
+	}
 	if len(limits.afterRead) == 0 {
 		return nil
 	}

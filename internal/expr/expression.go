@@ -101,6 +101,15 @@ func (e *Expression) Units(call Call) (int64, error) {
 	return n, nil
 }
 
+// Int is Units for a value that may be negative.
+func (e *Expression) Int(call Call) (int64, error) {
+	n, err := e.integer(call)
+	if err != nil {
+		return 0, e.wrap(err, 0)
+	}
+	return n, nil
+}
+
 func (e *Expression) integer(call Call) (int64, error) {
 	if e.direct != nil {
 		v, err := e.direct.value(e, call)
@@ -121,7 +130,7 @@ func (e *Expression) integer(call Call) (int64, error) {
 	case types.Double:
 		// Numbers in a google.protobuf.Struct are all doubles.
 		if f := float64(n); f == math.Trunc(f) {
-			return int64(max(-1, min(f, MaxUnits+1))), nil
+			return int64(max(-MaxUnits, min(f, MaxUnits+1))), nil
 		}
 	}
 	return 0, errors.New("the value is not an integer")

@@ -7,11 +7,12 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/protoguard/protoguard/internal/expr"
 	"github.com/protoguard/protoguard/internal/ground/duration"
 )
 
 // firstUse is the rule that later ones of its name must agree with.
-type firstUse[R interface{ *RateLimit | *Lock }] struct {
+type firstUse[R interface{ *RateLimit | *Lock | *Shed }] struct {
 	rule   R
 	method string
 }
@@ -60,13 +61,17 @@ func (c *ruleCompiler) checkSameLock(l *Lock) {
 	}
 	c.agree(field, describeCount(int64(l.Permits), l.PermitsFrom), describeCount(int64(first.rule.Permits), first.rule.PermitsFrom), first.method)
 	c.agree("store", describeStore(l.Store), describeStore(first.rule.Store), first.method)
-	if len(l.key) != len(first.rule.key) {
+	c.agreeOnKeyTypes(l.key, first.rule.key, first.method)
+}
+
+// agreeOnKeyTypes reports a part of another type, since account "42" and account 42 are different keys.
+func (c *ruleCompiler) agreeOnKeyTypes(key, other expr.Key, method string) {
+	if len(key) != len(other) {
 		return
 	}
-	// Account "42" and account 42 would be different locks.
-	for i, e := range l.key {
-		if here, there := typeNames[e.Type()], typeNames[first.rule.key[i].Type()]; here != "" && there != "" {
-			c.agree(e.Source().Field, here, there, first.method)
+	for i, e := range key {
+		if here, there := typeNames[e.Type()], typeNames[other[i].Type()]; here != "" && there != "" {
+			c.agree(e.Source().Field, here, there, method)
 		}
 	}
 }

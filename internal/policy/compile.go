@@ -25,6 +25,7 @@ func Compile(files *protoregistry.Files, config Config) (*Set, error) {
 		reported:     map[mistakeID]bool{},
 		shared:       map[string]firstUse[*RateLimit]{},
 		locks:        map[string]firstUse[*Lock]{},
+		sheds:        map[string]firstUse[*Shed]{},
 		set:          &Set{byMethod: map[string]*Plan{}},
 	}
 	if config.IPv6Prefix < 0 || config.IPv6Prefix > 128 {
@@ -66,6 +67,7 @@ type compiler struct {
 	declarations map[protoreflect.Descriptor]*declaration
 	shared       map[string]firstUse[*RateLimit]
 	locks        map[string]firstUse[*Lock]
+	sheds        map[string]firstUse[*Shed]
 	expressions  *expr.Compiler
 	set          *Set
 	mistakes     rules.Mistakes
@@ -185,10 +187,11 @@ func (c *compiler) finishPlans() {
 		rule.addTo(rule.plan)
 	}
 	c.set.plans = slices.DeleteFunc(c.set.plans, func(plan *Plan) bool {
-		return len(plan.RateLimits) == 0 && plan.Idempotency == nil && len(plan.Locks) == 0
+		return len(plan.RateLimits) == 0 && plan.Idempotency == nil && len(plan.Locks) == 0 && len(plan.Sheds) == 0
 	})
 	for _, plan := range c.set.plans {
 		slices.SortFunc(plan.Locks, func(a, b *Lock) int { return strings.Compare(a.Name, b.Name) })
+		slices.SortFunc(plan.Sheds, func(a, b *Shed) int { return strings.Compare(a.Name, b.Name) })
 		c.set.byMethod[plan.FullMethod] = plan
 	}
 }
@@ -240,6 +243,8 @@ func (c *ruleCompiler) addTo(plan *Plan) {
 		}
 	case *protoguardv1.Lock:
 		plan.Locks = append(plan.Locks, c.lock(option))
+	case *protoguardv1.Shed:
+		plan.Sheds = append(plan.Sheds, c.shed(option))
 	case *protoguardv1.Idempotency:
 		if c.env == nil || !expr.IsStream(c.method) {
 			plan.Idempotency = c.idempotency(option)

@@ -4,7 +4,6 @@ import (
 	"fmt"
 
 	"github.com/protoguard/protoguard/internal/expr"
-	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
 )
 
 // expression returns nil after a mistake. It also does for a rule that applies to no
@@ -27,7 +26,7 @@ func (c *ruleCompiler) noteInputs(e *expr.Expression) {
 	in := expr.InputsOf(e)
 	c.reads = c.reads.and(Reads{Request: in.Request, Vars: len(in.Vars) > 0, Response: in.Response})
 	c.vars = append(c.vars, in.Vars...)
-	if limit, _ := c.option.(*protoguardv1.RateLimit); !limit.GetShadow() {
+	if option, ok := c.option.(interface{ GetShadow() bool }); !ok || !option.GetShadow() {
 		c.headers = append(c.headers, in.Headers...)
 	}
 }

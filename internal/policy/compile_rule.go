@@ -59,7 +59,8 @@ func (c *ruleCompiler) mistake(field, format string, args ...any) {
 	if c.env != nil {
 		m.Element = string(c.method.FullName())
 	}
-	if from := c.defaults.store; field == "store" && c.option.GetStore() == "" && from != nil && from.entry != nil {
+	own, _ := c.ownStore()
+	if from := c.defaults.store; field == "store" && own == "" && from != nil && from.entry != nil {
 		c.report(from, field, m) // the entry brought the store, and the rule may be sound without it
 		return
 	}
@@ -113,7 +114,10 @@ func (c *ruleCompiler) checkName() {
 }
 
 func (c *ruleCompiler) store(kind string, stores []string) string {
-	name := c.option.GetStore()
+	name, hasStore := c.ownStore()
+	if !hasStore {
+		return ""
+	}
 	if !c.hasStore(name, stores) {
 		c.mistake("store", "no %s store %q is registered%s", kind, name, suggest.Closest(name, append(slices.Clone(stores), MemoryStore)))
 	}

@@ -31,13 +31,12 @@ type declaration struct {
 	baseMissing bool
 }
 
-// ruleOption is what the three kinds of rule have in common in the options.
+// ruleOption is what all kinds of rule have in common in the options.
 type ruleOption interface {
 	proto.Message
 	GetWhen() string
 	GetAllow() []*protoguardv1.Allow
 	GetMessage() string
-	GetStore() string
 	GetOnReject() string
 }
 
@@ -50,6 +49,14 @@ type declaredRule struct {
 	compiled bool
 	// displaced says that an entry has replaced or disabled it, on some method.
 	displaced bool
+}
+
+// ownStore returns the store that the rule names, and whether its kind has a store at all.
+func (r *declaredRule) ownStore() (name string, hasStore bool) {
+	if option, ok := r.option.(interface{ GetStore() string }); ok {
+		return option.GetStore(), true
+	}
+	return "", false
 }
 
 // declaration reads the option of a file, service or method, once.
@@ -79,6 +86,9 @@ func (d *declaration) listRules() {
 	}
 	for i, option := range d.policy.GetLock() {
 		d.rules = append(d.rules, &declaredRule{in: d, name: option.GetName(), path: fmt.Sprintf("lock[%d]", i), option: option})
+	}
+	for i, option := range d.policy.GetShed() {
+		d.rules = append(d.rules, &declaredRule{in: d, name: option.GetName(), path: fmt.Sprintf("shed[%d]", i), option: option})
 	}
 }
 

@@ -56,6 +56,8 @@ type Plan struct {
 	// FullMethod has the form "/shop.v1.Orders/Create".
 	FullMethod string
 	Method     protoreflect.MethodDescriptor
+	// Sheds is sorted by name.
+	Sheds []*Shed
 	// RateLimits is in order of declaration, outer levels first.
 	RateLimits []*RateLimit
 	// Idempotency is nil if there is none, as on every stream.

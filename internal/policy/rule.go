@@ -8,7 +8,7 @@ const (
 	RedisStore  = "redis"
 )
 
-// Rule is what rate limits, idempotency and locks have in common.
+// Rule is what all kinds of rule have in common.
 type Rule struct {
 	Name string
 	// Message is the text for a refusal; "" if the rule gives none.

@@ -529,6 +529,94 @@ func (x *GetBalanceResponse) GetWallet() int64 {
 	return 0
 }
 
+type RenderRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Prompt        string                 `protobuf:"bytes,1,opt,name=prompt,proto3" json:"prompt,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RenderRequest) Reset() {
+	*x = RenderRequest{}
+	mi := &file_recipes_v1_recipes_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RenderRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RenderRequest) ProtoMessage() {}
+
+func (x *RenderRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_recipes_v1_recipes_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RenderRequest.ProtoReflect.Descriptor instead.
+func (*RenderRequest) Descriptor() ([]byte, []int) {
+	return file_recipes_v1_recipes_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *RenderRequest) GetPrompt() string {
+	if x != nil {
+		return x.Prompt
+	}
+	return ""
+}
+
+type RenderResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Image         []byte                 `protobuf:"bytes,1,opt,name=image,proto3" json:"image,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RenderResponse) Reset() {
+	*x = RenderResponse{}
+	mi := &file_recipes_v1_recipes_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RenderResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RenderResponse) ProtoMessage() {}
+
+func (x *RenderResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_recipes_v1_recipes_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RenderResponse.ProtoReflect.Descriptor instead.
+func (*RenderResponse) Descriptor() ([]byte, []int) {
+	return file_recipes_v1_recipes_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *RenderResponse) GetImage() []byte {
+	if x != nil {
+		return x.Image
+	}
+	return nil
+}
+
 type CreateOrderRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Item          string                 `protobuf:"bytes,1,opt,name=item,proto3" json:"item,omitempty"`
@@ -538,7 +626,7 @@ type CreateOrderRequest struct {
 
 func (x *CreateOrderRequest) Reset() {
 	*x = CreateOrderRequest{}
-	mi := &file_recipes_v1_recipes_proto_msgTypes[10]
+	mi := &file_recipes_v1_recipes_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -550,7 +638,7 @@ func (x *CreateOrderRequest) String() string {
 func (*CreateOrderRequest) ProtoMessage() {}
 
 func (x *CreateOrderRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_recipes_v1_recipes_proto_msgTypes[10]
+	mi := &file_recipes_v1_recipes_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -563,7 +651,7 @@ func (x *CreateOrderRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateOrderRequest.ProtoReflect.Descriptor instead.
 func (*CreateOrderRequest) Descriptor() ([]byte, []int) {
-	return file_recipes_v1_recipes_proto_rawDescGZIP(), []int{10}
+	return file_recipes_v1_recipes_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *CreateOrderRequest) GetItem() string {
@@ -582,7 +670,7 @@ type CreateOrderResponse struct {
 
 func (x *CreateOrderResponse) Reset() {
 	*x = CreateOrderResponse{}
-	mi := &file_recipes_v1_recipes_proto_msgTypes[11]
+	mi := &file_recipes_v1_recipes_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -594,7 +682,7 @@ func (x *CreateOrderResponse) String() string {
 func (*CreateOrderResponse) ProtoMessage() {}
 
 func (x *CreateOrderResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_recipes_v1_recipes_proto_msgTypes[11]
+	mi := &file_recipes_v1_recipes_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -607,7 +695,7 @@ func (x *CreateOrderResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateOrderResponse.ProtoReflect.Descriptor instead.
 func (*CreateOrderResponse) Descriptor() ([]byte, []int) {
-	return file_recipes_v1_recipes_proto_rawDescGZIP(), []int{11}
+	return file_recipes_v1_recipes_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *CreateOrderResponse) GetNumber() int32 {
@@ -625,7 +713,7 @@ type WatchOrdersRequest struct {
 
 func (x *WatchOrdersRequest) Reset() {
 	*x = WatchOrdersRequest{}
-	mi := &file_recipes_v1_recipes_proto_msgTypes[12]
+	mi := &file_recipes_v1_recipes_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -637,7 +725,7 @@ func (x *WatchOrdersRequest) String() string {
 func (*WatchOrdersRequest) ProtoMessage() {}
 
 func (x *WatchOrdersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_recipes_v1_recipes_proto_msgTypes[12]
+	mi := &file_recipes_v1_recipes_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -650,7 +738,7 @@ func (x *WatchOrdersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchOrdersRequest.ProtoReflect.Descriptor instead.
 func (*WatchOrdersRequest) Descriptor() ([]byte, []int) {
-	return file_recipes_v1_recipes_proto_rawDescGZIP(), []int{12}
+	return file_recipes_v1_recipes_proto_rawDescGZIP(), []int{14}
 }
 
 type WatchOrdersResponse struct {
@@ -662,7 +750,7 @@ type WatchOrdersResponse struct {
 
 func (x *WatchOrdersResponse) Reset() {
 	*x = WatchOrdersResponse{}
-	mi := &file_recipes_v1_recipes_proto_msgTypes[13]
+	mi := &file_recipes_v1_recipes_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -674,7 +762,7 @@ func (x *WatchOrdersResponse) String() string {
 func (*WatchOrdersResponse) ProtoMessage() {}
 
 func (x *WatchOrdersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_recipes_v1_recipes_proto_msgTypes[13]
+	mi := &file_recipes_v1_recipes_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -687,7 +775,7 @@ func (x *WatchOrdersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchOrdersResponse.ProtoReflect.Descriptor instead.
 func (*WatchOrdersResponse) Descriptor() ([]byte, []int) {
-	return file_recipes_v1_recipes_proto_rawDescGZIP(), []int{13}
+	return file_recipes_v1_recipes_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *WatchOrdersResponse) GetNumber() int32 {
@@ -731,7 +819,11 @@ const file_recipes_v1_recipes_proto_rawDesc = "" +
 	"\x13organisation_tokens\x18\x01 \x01(\x03R\x12organisationTokens\x12%\n" +
 	"\x0eoverage_tokens\x18\x02 \x01(\x03R\roverageTokens\x12%\n" +
 	"\x0eproject_tokens\x18\x03 \x01(\x03R\rprojectTokens\x12\x16\n" +
-	"\x06wallet\x18\x04 \x01(\x03R\x06wallet\"(\n" +
+	"\x06wallet\x18\x04 \x01(\x03R\x06wallet\"'\n" +
+	"\rRenderRequest\x12\x16\n" +
+	"\x06prompt\x18\x01 \x01(\tR\x06prompt\"&\n" +
+	"\x0eRenderResponse\x12\x14\n" +
+	"\x05image\x18\x01 \x01(\fR\x05image\"(\n" +
 	"\x12CreateOrderRequest\x12\x12\n" +
 	"\x04item\x18\x01 \x01(\tR\x04item\"-\n" +
 	"\x13CreateOrderResponse\x12\x16\n" +
@@ -769,7 +861,10 @@ const file_recipes_v1_recipes_proto_rawDesc = "" +
 	"vars.price\x1a/\n" +
 	"\astreams\x12\x04user*\x020sb\x1avars.plan == 'pro' ? 3 : 10\x01\x12K\n" +
 	"\n" +
-	"GetBalance\x12\x1d.recipes.v1.GetBalanceRequest\x1a\x1e.recipes.v1.GetBalanceResponse2\xfc\x01\n" +
+	"GetBalance\x12\x1d.recipes.v1.GetBalanceRequest\x1a\x1e.recipes.v1.GetBalanceResponse2\x81\x01\n" +
+	"\fImageService\x12?\n" +
+	"\x06Render\x12\x19.recipes.v1.RenderRequest\x1a\x1a.recipes.v1.RenderResponse\x1a0\xea\x9f\xf5\x1d+J)\n" +
+	"\x03gpu\x12\x1avars.plan == 'pro' ? 1 : 0\x1a\x04user(@2\xfc\x01\n" +
 	"\fOrderService\x12t\n" +
 	"\vCreateOrder\x12\x1e.recipes.v1.CreateOrderRequest\x1a\x1f.recipes.v1.CreateOrderResponse\"$\xea\x9f\xf5\x1d\x1f\n" +
 	"\x1b\n" +
@@ -790,7 +885,7 @@ func file_recipes_v1_recipes_proto_rawDescGZIP() []byte {
 	return file_recipes_v1_recipes_proto_rawDescData
 }
 
-var file_recipes_v1_recipes_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_recipes_v1_recipes_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_recipes_v1_recipes_proto_goTypes = []any{
 	(*SendCodeRequest)(nil),     // 0: recipes.v1.SendCodeRequest
 	(*SendCodeResponse)(nil),    // 1: recipes.v1.SendCodeResponse
@@ -802,10 +897,12 @@ var file_recipes_v1_recipes_proto_goTypes = []any{
 	(*CompleteResponse)(nil),    // 7: recipes.v1.CompleteResponse
 	(*GetBalanceRequest)(nil),   // 8: recipes.v1.GetBalanceRequest
 	(*GetBalanceResponse)(nil),  // 9: recipes.v1.GetBalanceResponse
-	(*CreateOrderRequest)(nil),  // 10: recipes.v1.CreateOrderRequest
-	(*CreateOrderResponse)(nil), // 11: recipes.v1.CreateOrderResponse
-	(*WatchOrdersRequest)(nil),  // 12: recipes.v1.WatchOrdersRequest
-	(*WatchOrdersResponse)(nil), // 13: recipes.v1.WatchOrdersResponse
+	(*RenderRequest)(nil),       // 10: recipes.v1.RenderRequest
+	(*RenderResponse)(nil),      // 11: recipes.v1.RenderResponse
+	(*CreateOrderRequest)(nil),  // 12: recipes.v1.CreateOrderRequest
+	(*CreateOrderResponse)(nil), // 13: recipes.v1.CreateOrderResponse
+	(*WatchOrdersRequest)(nil),  // 14: recipes.v1.WatchOrdersRequest
+	(*WatchOrdersResponse)(nil), // 15: recipes.v1.WatchOrdersResponse
 }
 var file_recipes_v1_recipes_proto_depIdxs = []int32{
 	0,  // 0: recipes.v1.CodeService.SendCode:input_type -> recipes.v1.SendCodeRequest
@@ -813,17 +910,19 @@ var file_recipes_v1_recipes_proto_depIdxs = []int32{
 	4,  // 2: recipes.v1.PaymentService.Transfer:input_type -> recipes.v1.TransferRequest
 	6,  // 3: recipes.v1.ModelService.Complete:input_type -> recipes.v1.CompleteRequest
 	8,  // 4: recipes.v1.ModelService.GetBalance:input_type -> recipes.v1.GetBalanceRequest
-	10, // 5: recipes.v1.OrderService.CreateOrder:input_type -> recipes.v1.CreateOrderRequest
-	12, // 6: recipes.v1.OrderService.WatchOrders:input_type -> recipes.v1.WatchOrdersRequest
-	1,  // 7: recipes.v1.CodeService.SendCode:output_type -> recipes.v1.SendCodeResponse
-	3,  // 8: recipes.v1.LoginService.Login:output_type -> recipes.v1.LoginResponse
-	5,  // 9: recipes.v1.PaymentService.Transfer:output_type -> recipes.v1.TransferResponse
-	7,  // 10: recipes.v1.ModelService.Complete:output_type -> recipes.v1.CompleteResponse
-	9,  // 11: recipes.v1.ModelService.GetBalance:output_type -> recipes.v1.GetBalanceResponse
-	11, // 12: recipes.v1.OrderService.CreateOrder:output_type -> recipes.v1.CreateOrderResponse
-	13, // 13: recipes.v1.OrderService.WatchOrders:output_type -> recipes.v1.WatchOrdersResponse
-	7,  // [7:14] is the sub-list for method output_type
-	0,  // [0:7] is the sub-list for method input_type
+	10, // 5: recipes.v1.ImageService.Render:input_type -> recipes.v1.RenderRequest
+	12, // 6: recipes.v1.OrderService.CreateOrder:input_type -> recipes.v1.CreateOrderRequest
+	14, // 7: recipes.v1.OrderService.WatchOrders:input_type -> recipes.v1.WatchOrdersRequest
+	1,  // 8: recipes.v1.CodeService.SendCode:output_type -> recipes.v1.SendCodeResponse
+	3,  // 9: recipes.v1.LoginService.Login:output_type -> recipes.v1.LoginResponse
+	5,  // 10: recipes.v1.PaymentService.Transfer:output_type -> recipes.v1.TransferResponse
+	7,  // 11: recipes.v1.ModelService.Complete:output_type -> recipes.v1.CompleteResponse
+	9,  // 12: recipes.v1.ModelService.GetBalance:output_type -> recipes.v1.GetBalanceResponse
+	11, // 13: recipes.v1.ImageService.Render:output_type -> recipes.v1.RenderResponse
+	13, // 14: recipes.v1.OrderService.CreateOrder:output_type -> recipes.v1.CreateOrderResponse
+	15, // 15: recipes.v1.OrderService.WatchOrders:output_type -> recipes.v1.WatchOrdersResponse
+	8,  // [8:16] is the sub-list for method output_type
+	0,  // [0:8] is the sub-list for method input_type
 	0,  // [0:0] is the sub-list for extension type_name
 	0,  // [0:0] is the sub-list for extension extendee
 	0,  // [0:0] is the sub-list for field type_name
@@ -840,9 +939,9 @@ func file_recipes_v1_recipes_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_recipes_v1_recipes_proto_rawDesc), len(file_recipes_v1_recipes_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   14,
+			NumMessages:   16,
 			NumExtensions: 0,
-			NumServices:   5,
+			NumServices:   6,
 		},
 		GoTypes:           file_recipes_v1_recipes_proto_goTypes,
 		DependencyIndexes: file_recipes_v1_recipes_proto_depIdxs,

@@ -20,6 +20,7 @@ const (
 	RateLimit   = "rate limit"
 	Idempotency = "idempotency"
 	Lock        = "lock"
+	Shed        = "shed"
 )
 
 // A Rule is one rule, and short sentences about it.
@@ -40,6 +41,9 @@ func Plan(plan *policy.Plan, code func(string) string) []Rule {
 				w.add(RateLimit, &r.Rule, w.rateLimit(r))
 			}
 		}
+	}
+	for _, s := range plan.Sheds {
+		w.add(Shed, &s.Rule, w.shed(s))
 	}
 	limits(false, false)
 	if i := plan.Idempotency; i != nil {
@@ -136,6 +140,29 @@ func (w *writer) lock(l *policy.Lock) []string {
 		w.key(&l.Rule),
 		"A call " + waits(l.Wait),
 	}
+}
+
+func (w *writer) shed(s *policy.Shed) []string {
+	limit := "Each replica finds how many calls may run at once"
+	switch {
+	case s.Min == s.Max:
+		limit = fmt.Sprintf("%d at a time on each replica", s.Max)
+	case s.Max > 0:
+		limit += fmt.Sprintf(", from %d to %d", s.Min, s.Max)
+	case s.Min > 1:
+		limit += fmt.Sprintf(", at least %d", s.Min)
+	}
+	facts := []string{limit}
+	if s.Priority != "" {
+		facts = append(facts, "Priority: "+w.code(s.Priority))
+	}
+	if len(s.KeySource) > 0 {
+		facts = append(facts, "A fair share for each: "+w.codes(s.KeySource))
+	}
+	if facts = append(facts, "A call "+waits(s.Wait)); s.Shadow {
+		facts = append(facts, "Counted, but not enforced")
+	}
+	return facts
 }
 
 func (w *writer) count(count int64, from string) string {

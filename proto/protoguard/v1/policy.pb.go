@@ -1,4 +1,4 @@
-// Options that put rate limits, idempotency and locks on gRPC methods.
+// Options that put rate limits, idempotency, locks and shedding on gRPC methods.
 //
 //   import "protoguard/v1/policy.proto";
 //
@@ -256,6 +256,8 @@ type Policy struct {
 	Idempotency *Idempotency `protobuf:"bytes,2,opt,name=idempotency,proto3" json:"idempotency,omitempty"`
 	// Locks, held while the handler runs.
 	Lock []*Lock `protobuf:"bytes,3,rep,name=lock,proto3" json:"lock,omitempty"`
+	// Turns calls away while the back end is overloaded.
+	Shed []*Shed `protobuf:"bytes,9,rep,name=shed,proto3" json:"shed,omitempty"`
 	// Turns off every rule for this file, service or method: inherited ones, its
 	// own, and those declared further in.
 	//
@@ -327,6 +329,13 @@ func (x *Policy) GetIdempotency() *Idempotency {
 func (x *Policy) GetLock() []*Lock {
 	if x != nil {
 		return x.Lock
+	}
+	return nil
+}
+
+func (x *Policy) GetShed() []*Shed {
+	if x != nil {
+		return x.Shed
 	}
 	return nil
 }
@@ -1260,6 +1269,152 @@ func (x *Lock) GetOnReject() string {
 	return ""
 }
 
+// Keeps a slow back end alive. Each replica finds, from its handlers' own times,
+// how many calls may run at once. The calls beyond that queue briefly, and then
+// fail with UNAVAILABLE. It needs no store and no number.
+//
+//	shed: {name: "gpu", priority: "vars.plan == 'pro' ? 1 : 0", key: "vars.tenant"}
+type Shed struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Required. The back end that is protected. Methods whose rules have one name
+	// share a limit and a queue, and must agree on min, max and shadow.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// Expression, integer, which may be negative. A queued call with a higher
+	// priority goes first. Default 0.
+	Priority string `protobuf:"bytes,2,opt,name=priority,proto3" json:"priority,omitempty"`
+	// Expressions whose values, taken together, say whose call it is. Among calls
+	// of one priority, each key gets a fair share. Without a key they go in order
+	// of arrival.
+	Key []string `protobuf:"bytes,3,rep,name=key,proto3" json:"key,omitempty"`
+	// The limit never falls below this. Default 1.
+	Min uint32 `protobuf:"varint,4,opt,name=min,proto3" json:"min,omitempty"`
+	// The limit never rises above this. By default a healthy back end has no limit.
+	Max uint32 `protobuf:"varint,5,opt,name=max,proto3" json:"max,omitempty"`
+	// Duration. How long a call may queue, if its deadline leaves the time. Default
+	// 1s; "0s" does not wait.
+	Wait string `protobuf:"bytes,6,opt,name=wait,proto3" json:"wait,omitempty"`
+	// A dry run: metrics show about how many calls would be shed, but no call is
+	// refused or delayed.
+	Shadow bool `protobuf:"varint,7,opt,name=shadow,proto3" json:"shadow,omitempty"`
+	// Expression, bool. Calls for which it is false skip the rule.
+	When string `protobuf:"bytes,8,opt,name=when,proto3" json:"when,omitempty"`
+	// Calls that match any entry skip the rule.
+	Allow []*Allow `protobuf:"bytes,9,rep,name=allow,proto3" json:"allow,omitempty"`
+	// What a refused caller reads.
+	Message string `protobuf:"bytes,10,opt,name=message,proto3" json:"message,omitempty"`
+	// See RateLimit.on_reject.
+	OnReject      string `protobuf:"bytes,11,opt,name=on_reject,json=onReject,proto3" json:"on_reject,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Shed) Reset() {
+	*x = Shed{}
+	mi := &file_protoguard_v1_policy_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Shed) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Shed) ProtoMessage() {}
+
+func (x *Shed) ProtoReflect() protoreflect.Message {
+	mi := &file_protoguard_v1_policy_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Shed.ProtoReflect.Descriptor instead.
+func (*Shed) Descriptor() ([]byte, []int) {
+	return file_protoguard_v1_policy_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Shed) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Shed) GetPriority() string {
+	if x != nil {
+		return x.Priority
+	}
+	return ""
+}
+
+func (x *Shed) GetKey() []string {
+	if x != nil {
+		return x.Key
+	}
+	return nil
+}
+
+func (x *Shed) GetMin() uint32 {
+	if x != nil {
+		return x.Min
+	}
+	return 0
+}
+
+func (x *Shed) GetMax() uint32 {
+	if x != nil {
+		return x.Max
+	}
+	return 0
+}
+
+func (x *Shed) GetWait() string {
+	if x != nil {
+		return x.Wait
+	}
+	return ""
+}
+
+func (x *Shed) GetShadow() bool {
+	if x != nil {
+		return x.Shadow
+	}
+	return false
+}
+
+func (x *Shed) GetWhen() string {
+	if x != nil {
+		return x.When
+	}
+	return ""
+}
+
+func (x *Shed) GetAllow() []*Allow {
+	if x != nil {
+		return x.Allow
+	}
+	return nil
+}
+
+func (x *Shed) GetMessage() string {
+	if x != nil {
+		return x.Message
+	}
+	return ""
+}
+
+func (x *Shed) GetOnReject() string {
+	if x != nil {
+		return x.OnReject
+	}
+	return ""
+}
+
 var file_protoguard_v1_policy_proto_extTypes = []protoimpl.ExtensionInfo{
 	{
 		ExtendedType:  (*descriptorpb.FileOptions)(nil),
@@ -1315,12 +1470,13 @@ var File_protoguard_v1_policy_proto protoreflect.FileDescriptor
 
 const file_protoguard_v1_policy_proto_rawDesc = "" +
 	"\n" +
-	"\x1aprotoguard/v1/policy.proto\x12\rprotoguard.v1\x1a google/protobuf/descriptor.proto\"\xb6\x02\n" +
+	"\x1aprotoguard/v1/policy.proto\x12\rprotoguard.v1\x1a google/protobuf/descriptor.proto\"\xdf\x02\n" +
 	"\x06Policy\x127\n" +
 	"\n" +
 	"rate_limit\x18\x01 \x03(\v2\x18.protoguard.v1.RateLimitR\trateLimit\x12<\n" +
 	"\vidempotency\x18\x02 \x01(\v2\x1a.protoguard.v1.IdempotencyR\vidempotency\x12'\n" +
-	"\x04lock\x18\x03 \x03(\v2\x13.protoguard.v1.LockR\x04lock\x12\x1a\n" +
+	"\x04lock\x18\x03 \x03(\v2\x13.protoguard.v1.LockR\x04lock\x12'\n" +
+	"\x04shed\x18\t \x03(\v2\x13.protoguard.v1.ShedR\x04shed\x12\x1a\n" +
 	"\bdisabled\x18\x04 \x01(\bR\bdisabled\x12#\n" +
 	"\rdisable_rules\x18\x05 \x03(\tR\fdisableRules\x12\x18\n" +
 	"\aextends\x18\x06 \x01(\tR\aextends\x12\x14\n" +
@@ -1408,6 +1564,19 @@ const file_protoguard_v1_policy_proto_rawDesc = "" +
 	"\amessage\x18\t \x01(\tR\amessage\x12\x14\n" +
 	"\x05store\x18\n" +
 	" \x01(\tR\x05store\x12\x1b\n" +
+	"\ton_reject\x18\v \x01(\tR\bonReject\"\x8f\x02\n" +
+	"\x04Shed\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1a\n" +
+	"\bpriority\x18\x02 \x01(\tR\bpriority\x12\x10\n" +
+	"\x03key\x18\x03 \x03(\tR\x03key\x12\x10\n" +
+	"\x03min\x18\x04 \x01(\rR\x03min\x12\x10\n" +
+	"\x03max\x18\x05 \x01(\rR\x03max\x12\x12\n" +
+	"\x04wait\x18\x06 \x01(\tR\x04wait\x12\x16\n" +
+	"\x06shadow\x18\a \x01(\bR\x06shadow\x12\x12\n" +
+	"\x04when\x18\b \x01(\tR\x04when\x12*\n" +
+	"\x05allow\x18\t \x03(\v2\x14.protoguard.v1.AllowR\x05allow\x12\x18\n" +
+	"\amessage\x18\n" +
+	" \x01(\tR\amessage\x12\x1b\n" +
 	"\ton_reject\x18\v \x01(\tR\bonReject*\x83\x01\n" +
 	"\bCalendar\x12\x18\n" +
 	"\x14CALENDAR_UNSPECIFIED\x10\x00\x12\x11\n" +
@@ -1444,7 +1613,7 @@ func file_protoguard_v1_policy_proto_rawDescGZIP() []byte {
 }
 
 var file_protoguard_v1_policy_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_protoguard_v1_policy_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_protoguard_v1_policy_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_protoguard_v1_policy_proto_goTypes = []any{
 	(Calendar)(0),                       // 0: protoguard.v1.Calendar
 	(Algorithm)(0),                      // 1: protoguard.v1.Algorithm
@@ -1455,35 +1624,38 @@ var file_protoguard_v1_policy_proto_goTypes = []any{
 	(*Allow)(nil),                       // 6: protoguard.v1.Allow
 	(*Idempotency)(nil),                 // 7: protoguard.v1.Idempotency
 	(*Lock)(nil),                        // 8: protoguard.v1.Lock
-	nil,                                 // 9: protoguard.v1.RateLimit.LabelsEntry
-	(*descriptorpb.FileOptions)(nil),    // 10: google.protobuf.FileOptions
-	(*descriptorpb.ServiceOptions)(nil), // 11: google.protobuf.ServiceOptions
-	(*descriptorpb.MethodOptions)(nil),  // 12: google.protobuf.MethodOptions
+	(*Shed)(nil),                        // 9: protoguard.v1.Shed
+	nil,                                 // 10: protoguard.v1.RateLimit.LabelsEntry
+	(*descriptorpb.FileOptions)(nil),    // 11: google.protobuf.FileOptions
+	(*descriptorpb.ServiceOptions)(nil), // 12: google.protobuf.ServiceOptions
+	(*descriptorpb.MethodOptions)(nil),  // 13: google.protobuf.MethodOptions
 }
 var file_protoguard_v1_policy_proto_depIdxs = []int32{
 	4,  // 0: protoguard.v1.Policy.rate_limit:type_name -> protoguard.v1.RateLimit
 	7,  // 1: protoguard.v1.Policy.idempotency:type_name -> protoguard.v1.Idempotency
 	8,  // 2: protoguard.v1.Policy.lock:type_name -> protoguard.v1.Lock
-	5,  // 3: protoguard.v1.RateLimit.limit:type_name -> protoguard.v1.Limit
-	1,  // 4: protoguard.v1.RateLimit.algorithm:type_name -> protoguard.v1.Algorithm
-	6,  // 5: protoguard.v1.RateLimit.allow:type_name -> protoguard.v1.Allow
-	9,  // 6: protoguard.v1.RateLimit.labels:type_name -> protoguard.v1.RateLimit.LabelsEntry
-	2,  // 7: protoguard.v1.RateLimit.on_store_error:type_name -> protoguard.v1.OnStoreError
-	0,  // 8: protoguard.v1.Limit.calendar:type_name -> protoguard.v1.Calendar
-	6,  // 9: protoguard.v1.Limit.allow:type_name -> protoguard.v1.Allow
-	6,  // 10: protoguard.v1.Idempotency.allow:type_name -> protoguard.v1.Allow
-	6,  // 11: protoguard.v1.Lock.allow:type_name -> protoguard.v1.Allow
-	10, // 12: protoguard.v1.file:extendee -> google.protobuf.FileOptions
-	11, // 13: protoguard.v1.service:extendee -> google.protobuf.ServiceOptions
-	12, // 14: protoguard.v1.method:extendee -> google.protobuf.MethodOptions
-	3,  // 15: protoguard.v1.file:type_name -> protoguard.v1.Policy
-	3,  // 16: protoguard.v1.service:type_name -> protoguard.v1.Policy
-	3,  // 17: protoguard.v1.method:type_name -> protoguard.v1.Policy
-	18, // [18:18] is the sub-list for method output_type
-	18, // [18:18] is the sub-list for method input_type
-	15, // [15:18] is the sub-list for extension type_name
-	12, // [12:15] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	9,  // 3: protoguard.v1.Policy.shed:type_name -> protoguard.v1.Shed
+	5,  // 4: protoguard.v1.RateLimit.limit:type_name -> protoguard.v1.Limit
+	1,  // 5: protoguard.v1.RateLimit.algorithm:type_name -> protoguard.v1.Algorithm
+	6,  // 6: protoguard.v1.RateLimit.allow:type_name -> protoguard.v1.Allow
+	10, // 7: protoguard.v1.RateLimit.labels:type_name -> protoguard.v1.RateLimit.LabelsEntry
+	2,  // 8: protoguard.v1.RateLimit.on_store_error:type_name -> protoguard.v1.OnStoreError
+	0,  // 9: protoguard.v1.Limit.calendar:type_name -> protoguard.v1.Calendar
+	6,  // 10: protoguard.v1.Limit.allow:type_name -> protoguard.v1.Allow
+	6,  // 11: protoguard.v1.Idempotency.allow:type_name -> protoguard.v1.Allow
+	6,  // 12: protoguard.v1.Lock.allow:type_name -> protoguard.v1.Allow
+	6,  // 13: protoguard.v1.Shed.allow:type_name -> protoguard.v1.Allow
+	11, // 14: protoguard.v1.file:extendee -> google.protobuf.FileOptions
+	12, // 15: protoguard.v1.service:extendee -> google.protobuf.ServiceOptions
+	13, // 16: protoguard.v1.method:extendee -> google.protobuf.MethodOptions
+	3,  // 17: protoguard.v1.file:type_name -> protoguard.v1.Policy
+	3,  // 18: protoguard.v1.service:type_name -> protoguard.v1.Policy
+	3,  // 19: protoguard.v1.method:type_name -> protoguard.v1.Policy
+	20, // [20:20] is the sub-list for method output_type
+	20, // [20:20] is the sub-list for method input_type
+	17, // [17:20] is the sub-list for extension type_name
+	14, // [14:17] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_protoguard_v1_policy_proto_init() }
@@ -1498,7 +1670,7 @@ func file_protoguard_v1_policy_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_protoguard_v1_policy_proto_rawDesc), len(file_protoguard_v1_policy_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   7,
+			NumMessages:   8,
 			NumExtensions: 3,
 			NumServices:   0,
 		},

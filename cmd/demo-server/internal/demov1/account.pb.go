@@ -999,7 +999,7 @@ const file_demo_v1_account_proto_rawDesc = "" +
 	"\fChatResponse\x12\x12\n" +
 	"\x04text\x18\x01 \x01(\tR\x04text\"\r\n" +
 	"\vPingRequest\"\x0e\n" +
-	"\fPingResponse2\x96\n" +
+	"\fPingResponse2\xc8\n" +
 	"\n" +
 	"\x0eAccountService\x12\xa1\x01\n" +
 	"\bSendCode\x12\x18.demo.v1.SendCodeRequest\x1a\x19.demo.v1.SendCodeResponse\"`\xea\x9f\xf5\x1d[\n" +
@@ -1014,11 +1014,12 @@ const file_demo_v1_account_proto_rawDesc = "" +
 	"\aaccount\x1a\x1a[request.from, request.to]\x12c\n" +
 	"\aGetRate\x12\x17.demo.v1.GetRateRequest\x1a\x18.demo.v1.GetRateResponse\"%\xea\x9f\xf5\x1d \n" +
 	"\x1e\n" +
-	"\bprovider\x1a\x06\b\x01\x12\x021m\x8a\x01\tlast-rate\x12\xd1\x01\n" +
-	"\bComplete\x12\x18.demo.v1.CompleteRequest\x1a\x19.demo.v1.CompleteResponse\"\x8f\x01\xea\x9f\xf5\x1d\x89\x01\n" +
+	"\bprovider\x1a\x06\b\x01\x12\x021m\x8a\x01\tlast-rate\x12\x83\x02\n" +
+	"\bComplete\x12\x18.demo.v1.CompleteRequest\x1a\x19.demo.v1.CompleteResponse\"\xc1\x01\xea\x9f\xf5\x1d\xbb\x01\n" +
 	"d\n" +
 	"\x06tokens\x12\x04user\x1a(\x12\x021h\"\"vars.plan == 'pro' ? 100000 : 5000 \x03:\x12request.max_tokensJ\x14response.used_tokens\x1a\x19\n" +
-	"\vcompletions\x12\x04user \x04*\x020s*\x06per-ip\x12z\n" +
+	"\vcompletions\x12\x04user \x04*\x020s*\x06per-ipJ0\n" +
+	"\tassistant\x12\x1avars.plan == 'pro' ? 1 : 0\x1a\x04user(\x80\x02\x12z\n" +
 	"\tTranslate\x12\x19.demo.v1.TranslateRequest\x1a\x1a.demo.v1.TranslateResponse\"2\xea\x9f\xf5\x1d-\n" +
 	"+\n" +
 	"\x05words\x12\x04user\x1a\x14\b\xe8\a8\x04B\rEurope/Berlin:\x03100\x98\x01\x01(\x010\x01\x12E\n" +
