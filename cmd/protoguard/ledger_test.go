@@ -172,7 +172,7 @@ func TestReport(t *testing.T) {
 	expect.Equal(t, "in a zone", sums("--no-labels --period=YEAR-02 --time-zone=Europe/Berlin"), []string{"ada 3 3 1"})
 	expect.Equal(t, "one key", sums("Per-Phone ada --no-labels --since=2020"), []string{"ada 3 3 1"})
 	s.do("ledger report --before=2020").exits(0).warns("no rows")
-	s.do("ledger report --label=modle").exits(0).warns(`the label "modle"`)
+	s.do("ledger report --label=models").exits(0).warns(`the label "models"`)
 	var lines []struct {
 		Key   []string
 		Units int

@@ -120,7 +120,7 @@ func (c *serveCommand) proxyConfig(s *session, logger *slog.Logger) (config prox
 	case strings.TrimSpace(c.Upstream) == strings.TrimSpace(c.Listen):
 		return config, errors.New("--upstream and --listen are the same, so the proxy would call itself")
 	}
-	if config.TLS, err = c.listening.credentials(); err != nil {
+	if config.TLS, err = c.credentials(); err != nil {
 		return config, err
 	}
 	if config.Upstream, err = c.server("--upstream", c.Upstream, c.UpstreamServerName, s.Plaintext); err != nil {

@@ -63,6 +63,7 @@ func (s *State) adjust(rule *Rule, a *Adjustment) int64 {
 	case Resetting:
 		s.Reset(s.Now-s.Skew, true)
 		return 0
+	case Charging, Refunding:
 	}
 	longest, change, units := rule.Longest(), a.Change, a.Units
 	c := &s.counters[longest]

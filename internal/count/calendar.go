@@ -26,6 +26,7 @@ const (
 	billingPeriod
 )
 
+// Lengths of time, in microseconds.
 const (
 	OneSecond       = 1000 * Millisecond
 	OneHour         = 3600 * OneSecond

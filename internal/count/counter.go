@@ -6,6 +6,7 @@ import (
 )
 
 const (
+	// Millisecond is in microseconds, as all times are.
 	Millisecond     = 1000
 	slicesPerWindow = 30
 	bucketEntries   = 4
@@ -15,14 +16,16 @@ const (
 	// but nobody waits for it.
 	staleReservation = 60_000_000
 
-	// Lua counts in doubles, which are exact below maxExact. Sums and quotients
-	// saturate early enough to stay so when they are added to a time.
+	never   = MaxExact // later than any time
+	noStart = -1       // a startAt that no entry holds
+)
+
+// Lua counts in doubles, which are exact below MaxExact. Sums and quotients
+// saturate early enough to stay so when they are added to a time.
+const (
 	MaxExact    = 9 * MaxUnits
 	MaxUsed     = 2 * MaxUnits
 	MaxQuotient = 3 * MaxUnits
-
-	never   = MaxExact // later than any time
-	noStart = -1       // a startAt that no entry holds
 )
 
 // An entry sums the units taken between two times. A refund looks for the entry of

@@ -176,7 +176,7 @@ func (s *State) withSeenCounts(rule *Rule) *Rule {
 	return &seen
 }
 
-// DescribeCharged is describe for an operation that the script has applied, on the value that
+// DescribeCharged is Describe for an operation that the script has applied, on the value that
 // its batch has left. Call it from the last operation to the first: it takes each charge out
 // of the state, for those before it.
 func (s *State) DescribeCharged(op *Op, now int64) {
@@ -185,7 +185,7 @@ func (s *State) DescribeCharged(op *Op, now int64) {
 	s.rewind(op)
 }
 
-// DescribeSettled is describeCharged for a settlement.
+// DescribeSettled is DescribeCharged for a settlement.
 func (s *State) DescribeSettled(op *Op, now int64) { s.asOf(op.Rule, now).noteSettlement(op) }
 
 // asOf returns s, or a copy that suits the rule if a later operation has emptied or rewritten the key.
@@ -197,7 +197,7 @@ func (s *State) asOf(rule *Rule, now int64) *State {
 	return s
 }
 
-// rewind takes a charge out of the figures that describe reads.
+// rewind takes a charge out of the figures that Describe reads.
 func (s *State) rewind(op *Op) {
 	if op.Hold != nil {
 		if i := s.holdOf(op.Hold.Owner); i >= 0 {

@@ -25,9 +25,11 @@ const (
 	// followsMark, with a time, comes before a counter that follows the rule's own.
 	followsMark = 255
 
-	MaxTime = 6_000_000_000_000_000 // the year 2160
+	// MaxTime is in the year 2160.
+	MaxTime = 6_000_000_000_000_000
 )
 
+// ErrCorrupt is the error of a value in no known format.
 var ErrCorrupt = errors.New("ratelimit: the stored value is not a counter; Reset clears it")
 
 // counterKind numbers the algorithms, and then the kinds of period.
@@ -45,6 +47,7 @@ func bit(b bool) int64 {
 	return 0
 }
 
+// AppendNumbers appends fields of 8 bytes.
 func AppendNumbers(out []byte, numbers ...int64) []byte {
 	for _, n := range numbers {
 		out = binary.LittleEndian.AppendUint64(out, math.Float64bits(float64(n)))
@@ -52,6 +55,7 @@ func AppendNumbers(out []byte, numbers ...int64) []byte {
 	return out
 }
 
+// AppendCount appends a field of 2 bytes.
 func AppendCount(out []byte, n int) []byte { return binary.LittleEndian.AppendUint16(out, uint16(n)) }
 
 // Encode appends the state, for a key that is kept until expires.
@@ -119,6 +123,7 @@ type Reader struct {
 	short  bool // some field was missing
 }
 
+// Take reads n bytes.
 func (r *Reader) Take(n int) (field string) {
 	if len(r.Rest) < n {
 		r.Rest, r.Failed, r.short = "", true, true
@@ -128,6 +133,7 @@ func (r *Reader) Take(n int) (field string) {
 	return field
 }
 
+// Byte reads a field of 1 byte.
 func (r *Reader) Byte() byte {
 	if field := r.Take(1); field != "" {
 		return field[0]
@@ -135,8 +141,10 @@ func (r *Reader) Byte() byte {
 	return 0
 }
 
+// Count reads what [AppendCount] wrote.
 func (r *Reader) Count() int { return int(r.Byte()) | int(r.Byte())<<8 }
 
+// Number reads a field of [AppendNumbers], which must lie within these bounds.
 func (r *Reader) Number(least, most int64) int64 {
 	if field := r.Take(8); field != "" {
 		f := math.Float64frombits(binary.LittleEndian.Uint64([]byte(field[:8])))

@@ -68,7 +68,7 @@ func (g *grants) unspent() int64 {
 	return g.lasting + g.drawnLasting
 }
 
-// SpendGrants, as a settlement's startAt, takes its final cost from the lasting grants and
+// SpendGrants is the StartAt of a settlement that takes its final cost from the lasting grants and
 // counts it nowhere. A fallback pays so for what it drew in periods that have ended.
 const SpendGrants = -2
 

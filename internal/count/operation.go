@@ -5,6 +5,7 @@ import "time"
 // Status is what one rule says of a call, from best to worst.
 type Status uint8
 
+// The statuses.
 const (
 	Fits Status = iota
 	Queued
@@ -42,7 +43,7 @@ type Request struct {
 	Running       bool // a Spend, for which other meters give back what they hold
 }
 
-// Unreserve, as a final cost, ends a reservation and changes nothing else.
+// Unreserve is the final cost that ends a reservation and changes nothing else.
 const Unreserve = -1
 
 // An Outcome is what a state has made of an operation. A settlement has its charge's.
@@ -80,6 +81,7 @@ func (s *State) counting(rule *Rule) Counting {
 	return c
 }
 
+// Times returns both in UTC. The end is zero where there is none.
 func (c Counting) Times() (at, periodEnd time.Time) {
 	if c.PeriodEnd > 0 {
 		periodEnd = time.UnixMicro(c.PeriodEnd).UTC()

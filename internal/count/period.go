@@ -58,6 +58,7 @@ func (r *Rule) AlgorithmOf(l *Limit) Algorithm {
 	return r.Algorithm
 }
 
+// HasPeriod reports whether some limit follows a calendar or a billing period.
 func (r *Rule) HasPeriod() bool {
 	for i := range r.Limits {
 		if r.Limits[i].Per == 0 {

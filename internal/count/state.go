@@ -38,6 +38,7 @@ type State struct {
 	spareBilling *billing
 }
 
+// Clear makes s an unused key, and keeps its memory for the next.
 func (s *State) Clear() {
 	*s = State{freePlaces: s.freePlaces[:0], counters: s.counters[:0], holds: s.holds[:0], spareGrants: s.spareGrants, spareBilling: s.spareBilling}
 }

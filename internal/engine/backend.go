@@ -141,7 +141,7 @@ func (e *Engine) openStores(set *policy.Set) (err error) {
 
 // closeStores closes what the Engine has opened, but not the user's own stores.
 func (e *Engine) closeStores() error {
-	err := e.Backend.close()
+	err := e.close()
 	for _, closer := range slices.Backward(e.closers) {
 		err = errors.Join(err, closer())
 	}

@@ -5,7 +5,7 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
-	"strings"
+	"slices"
 	"sync/atomic"
 )
 
@@ -53,7 +53,7 @@ func sqlState(err error) string {
 // rejects reports whether a statement failed for its data: a bad value, a constraint, a size or a trigger.
 func rejects(err error) bool {
 	state := sqlState(err)
-	return len(state) == 5 && strings.Contains("22 23 54 P0", state[:2])
+	return len(state) == 5 && slices.Contains([]string{"22", "23", "54", "P0"}, state[:2])
 }
 
 // bounded runs f, and returns when the Timeout has passed or ctx has ended, even if the driver does not.

@@ -52,7 +52,7 @@ func (op *operation) result() Result {
 	r := Result{Limits: op.Usage, Degraded: op.degraded}
 	switch op.Status {
 	case count.Fits, count.Queued:
-	case count.Held, count.Limited:
+	case count.Held, count.Limited, count.NeedsBalance:
 		r.Verdict, r.RetryAfter = Limited, op.Delay
 	case count.Banned:
 		r.Verdict, r.RetryAfter, r.BannedFor = Banned, op.Delay, op.BanLeft

@@ -218,7 +218,7 @@ func (c *call) round(ctx context.Context, tx *Transaction) ([]operation, error) 
 // takeInStores applies a transaction that takes, and returns its operations with their outcomes.
 func (l *Limiter) takeInStores(ctx context.Context, tx *Transaction) []operation {
 	ops := l.takeOnce(ctx, tx, false)
-	if !slices.ContainsFunc(ops, func(op operation) bool { return op.Status == count.NeedsBalance }) {
+	if l.balances == nil || !slices.ContainsFunc(ops, func(op operation) bool { return op.Status == count.NeedsBalance }) {
 		return ops
 	}
 	var charges []*operation

@@ -33,11 +33,12 @@ func (c *ruleCompiler) rateLimit(option *protoguardv1.RateLimit) *RateLimit {
 		countIf:     c.optional("count_if", option.GetCountIf(), expr.Condition.AfterHandler()),
 		finalCost:   c.units("final_cost", option.GetFinalCost(), expr.Units.AfterHandler()),
 	}
-	if r.Metered {
+	switch {
+	case r.Metered:
 		c.checkMetered(option)
-	} else if option.GetEachMessage() && r.Outcome {
+	case option.GetEachMessage() && r.Outcome:
 		c.mistake("each_message", "a single message has no outcome for count_if or final_cost to judge: use cost, or a second rule")
-	} else if r.finalCost != nil && expr.IsStream(c.method) && (option.GetCost() == "" || isZero(r.cost)) {
+	case r.finalCost != nil && expr.IsStream(c.method) && (option.GetCost() == "" || isZero(r.cost)):
 		c.mistake("final_cost", "a client that leaves a stream before its total is sent pays only cost: "+
 			"set cost to the most that a stream may use, or replace final_cost with metered: true")
 	}

@@ -21,7 +21,7 @@ const perAddress = `rate_limit: {name: "r" key: "client_ip" limit: {count: 1 per
 func TestTheAddressComesFromTheNamedHeader(t *testing.T) {
 	for header, spell := range map[string]func(addr string) string{
 		"CF-Connecting-IP": func(addr string) string { return addr },
-		" x-real-ip\n":     func(addr string) string { return addr },
+		" x-real-ip\n":     func(addr string) string { return addr }, //nolint:gocritic // as it is read from a file
 		"Forwarded":        func(addr string) string { return `for=192.0.2.9, proto=https;For="` + addr + `:4711"` },
 	} {
 		s, addr := start(t, perAddress, interceptor.WithClientIPHeader(header)), netip.MustParseAddr("203.0.113.0")

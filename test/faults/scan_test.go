@@ -49,9 +49,9 @@ func (h scanHook) ProcessHook(next redis.ProcessHook) redis.ProcessHook {
 	}
 }
 
-type busyReply struct{ error }
+type busyError struct{ error }
 
-func (busyReply) RedisError() {}
+func (busyError) RedisError() {}
 
 func TestAUsedNamespaceNeverPassesForANewOne(t *testing.T) {
 	t.Parallel()
@@ -91,7 +91,7 @@ func TestAUsedNamespaceNeverPassesForANewOne(t *testing.T) {
 	t.Run("the scan breaks off", func(t *testing.T) {
 		client := used(t).Client(t)
 		client.AddHook(scanHook(func(scan *redis.ScanCmd) bool {
-			scan.SetErr(busyReply{errors.New("BUSY Redis is busy running a script")})
+			scan.SetErr(busyError{errors.New("BUSY Redis is busy running a script")})
 			return true
 		}))
 		start(t, client, methods, done, six...).Call("Send", id("")).Is(rig.Unavailable)

@@ -29,7 +29,7 @@ func (p Proxies) behindGateway(header string, lines []string, md relay.Metadata)
 	// The header has also come under its own name. Either the gateway's header matcher has passed on
 	// what may be a forgery, or a caller poses as a gateway and a real proxy has added the header.
 	// The two cannot be told apart, so the call has an address only if both readings agree.
-	if len(lines) > 0 && !(p.Trusts(peer) && slices.Equal(relayed, []string{strings.Join(lines, ", ")})) {
+	if len(lines) > 0 && (!p.Trusts(peer) || !slices.Equal(relayed, []string{strings.Join(lines, ", ")})) {
 		return netip.Addr{}
 	}
 	return p.Client(peer, header, relayed)
