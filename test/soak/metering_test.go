@@ -41,6 +41,7 @@ const (
 	spent     = "spent"
 	abandoned = "abandoned"
 	ranOut    = "ran out"
+	returned  = "returned" // from its handler
 	billed    = "billed"
 	inDoubt   = "in doubt" // the store failed a reservation or a settlement
 )
@@ -53,6 +54,7 @@ func streamName(ctx context.Context) string {
 func (w *witness) generate(ctx context.Context, req *rig.Request) error {
 	run := streamName(ctx)
 	w.write(event{Kind: opened, Run: run, Phone: req.GetPhone()})
+	defer w.write(event{Kind: returned, Run: run})
 	for i := range req.GetN() {
 		units := 1 + i%2
 		if err := interceptor.Spend(ctx, "tokens", units); err != nil {
@@ -213,6 +215,8 @@ func auditStreams(ledger []event, counters, unanswered map[string]int64) (b book
 		key           string
 		spent, billed int64
 		unsettled     bool // the store failed it, so its process had more to report
+		returned      bool
+		complete      bool // its last event has been sent
 		killed        bool
 	}
 	all := map[string]*stream{}
@@ -222,13 +226,15 @@ func auditStreams(ledger []event, counters, unanswered map[string]int64) (b book
 			all[e.Run] = &stream{key: e.Phone}
 		case e.Kind == killed:
 			for run, s := range all {
-				s.killed = s.killed || (s.billed == 0 || s.unsettled) && strings.HasPrefix(run, e.Run)
+				s.killed = s.killed || (!s.complete || s.unsettled) && strings.HasPrefix(run, e.Run)
 			}
 		case s == nil:
 		case e.Kind == spent:
 			s.spent += e.Units
 		case e.Kind == billed:
-			s.billed += e.Units
+			s.billed, s.complete = s.billed+e.Units, s.returned
+		case e.Kind == returned:
+			s.returned = true
 		default:
 			s.unsettled = s.unsettled || e.Kind == inDoubt
 			b.Abandoned += one(e.Kind == abandoned)
@@ -258,7 +264,7 @@ func TestAuditFindsEachWrongCharge(t *testing.T) {
 		return append([]event{{Kind: opened, Run: "1/a", Phone: "k"}, {Kind: spent, Run: "1/a", Units: units}}, more...)
 	}
 	bill := func(units int64) event { return event{Kind: billed, Run: "1/a", Units: units} }
-	kill := event{Kind: killed, Run: "1/"}
+	end, kill := event{Kind: returned, Run: "1/a"}, event{Kind: killed, Run: "1/"}
 	for name, tc := range map[string]struct {
 		ledger  []event
 		counter int64
@@ -268,7 +274,9 @@ func TestAuditFindsEachWrongCharge(t *testing.T) {
 		"not billed":            {stream(5), 5, wrong{Misbilled: 1}},
 		"billed twice":          {stream(5, bill(5), bill(5)), 5, wrong{Misbilled: 1}},
 		"free":                  {stream(5, bill(5)), 0, wrong{Undercharged: 1}},
-		"charged its maximum":   {stream(5, bill(5), kill), reservation, wrong{Overcharged: 1}},
+		"charged its maximum":   {stream(5, end, bill(5), kill), reservation, wrong{Overcharged: 1}},
+		"billed in part":        {stream(5, bill(2), end, bill(2), kill), 5, wrong{Misbilled: 1}},
+		"killed between events": {stream(5, bill(2), kill), 5, wrong{}},
 		"one reservation lost":  {stream(5, kill), 5 + reservation, wrong{}},
 		"two reservations lost": {stream(5, kill), 2 * reservation, wrong{Overcharged: 1}},
 		"off after a fault":     {stream(5, event{Kind: inDoubt, Run: "1/a"}, bill(5)), 6, wrong{Overcharged: 1}},

@@ -46,6 +46,7 @@ const (
 type config struct {
 	Descriptors  []byte
 	Ledger       string // a file
+	Postgres     string // the URL of the guard's own ledger, if it has one
 	Redis        redistest.Endpoint
 	Proxies      map[string]string // by node
 	StoreTimeout time.Duration
@@ -80,9 +81,17 @@ func serve(c config) {
 		}
 	}
 	w := &witness{ledger: ledger}
-	server, err := rig.Serve(c.Descriptors, w.handle, nil, interceptor.WithRedis(redis.NewUniversalClient(opts)), interceptor.WithLogger(slog.New(slog.NewTextHandler(w, nil))),
+	options := []interceptor.Option{
+		interceptor.WithRedis(redis.NewUniversalClient(opts)), interceptor.WithLogger(slog.New(slog.NewTextHandler(w, nil))),
 		interceptor.WithStoreTimeout(c.StoreTimeout), interceptor.WithReplicaAcks(c.ReplicaAcks), interceptor.WithPartitions(c.Partitions),
-		interceptor.WithUsageHook(w.billed), interceptor.WithMeterProvider(incidents{witness: w}))
+		interceptor.WithUsageHook(w.billed), interceptor.WithMeterProvider(incidents{witness: w}),
+	}
+	if c.Postgres != "" {
+		book, err := openLedger(c.Postgres)
+		proctest.Check(err)
+		options = append(options, interceptor.WithLedger(book))
+	}
+	server, err := rig.Serve(c.Descriptors, w.handle, nil, options...)
 	proctest.Check(err)
 	fmt.Println(server.Addr)
 }
@@ -106,8 +115,11 @@ func (w *witness) Write(line []byte) (int, error) {
 
 func (w *witness) handle(ctx context.Context, req *rig.Request) (*rig.Response, error) {
 	method, _ := grpc.Method(ctx)
-	if path.Base(method) == meteredMethod {
+	switch path.Base(method) {
+	case meteredMethod:
 		return nil, w.generate(ctx, req)
+	case soldMethod:
+		return nil, sell(ctx, req)
 	}
 	e := event{
 		Kind: began, Run: fmt.Sprint(os.Getpid(), "/", w.runs.Add(1)), Method: path.Base(method), At: time.Now().UnixMicro(),
