@@ -44,9 +44,10 @@ func (*serveCommand) Help() string {
 func (c *serveCommand) Run(s *session) error {
 	ctx, restoreSignals := signal.NotifyContext(s.ctx, syscall.SIGTERM, os.Interrupt)
 	defer restoreSignals()
-	logger := slog.New(slog.NewTextHandler(os.Stderr, nil))
+	logging := &slog.HandlerOptions{ReplaceAttr: logInFlags}
+	logger := slog.New(slog.NewTextHandler(os.Stderr, logging))
 	if s.JSON {
-		logger = slog.New(slog.NewJSONHandler(os.Stderr, nil))
+		logger = slog.New(slog.NewJSONHandler(os.Stderr, logging))
 	}
 	config, err := c.proxyConfig(s, logger)
 	if err != nil {
@@ -57,7 +58,12 @@ func (c *serveCommand) Run(s *session) error {
 		return err
 	}
 	config.Meters = monitor.meters
-	guard, err := c.openGuard(ctx, s, config)
+	thresholds, err := newNotifier(c.ThresholdWebhook, s, logger)
+	if err != nil {
+		return err
+	}
+	defer thresholds.close() // after the guard, whose last charges may reach one
+	guard, err := c.openGuard(ctx, s, config, thresholds)
 	if err != nil {
 		return err
 	}

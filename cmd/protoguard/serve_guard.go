@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"strings"
 	"time"
@@ -14,6 +15,7 @@ import (
 	"github.com/protoguard/protoguard/interceptor"
 	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/transport/proxy"
+	"github.com/protoguard/protoguard/ledger"
 )
 
 // guardFlags stand for the options of package interceptor that the other commands do not share.
@@ -25,6 +27,8 @@ type guardFlags struct {
 	Partitions      int           `help:"The partitions of a new namespace. One that is in use keeps its own." placeholder:"N" env:"PROTOGUARD_PARTITIONS"`
 	EvictionAllowed bool          `help:"Accept a Redis that evicts keys, and so may forget records, locks and quotas." env:"PROTOGUARD_EVICTION_ALLOWED"`
 	StartTimeout    time.Duration `help:"How long to wait for the upstream, if the rules come from its reflection." default:"1m" env:"PROTOGUARD_START_TIMEOUT"`
+
+	ThresholdWebhook string `help:"POST here, in JSON, when a key's usage reaches a share in notify_at." placeholder:"URL" env:"PROTOGUARD_THRESHOLD_WEBHOOK"`
 }
 
 // inFlags turns the library's advice into the command's.
@@ -33,18 +37,34 @@ var inFlags = strings.NewReplacer(
 	"is registered with interceptor.WithVar", "can be had without --identify",
 	"interceptor.WithTrustedProxies with your proxies' networks, or with none", "--trusted-proxy with your proxies' networks, or with 'none'",
 	"interceptor.WithEvictionAllowed", "--eviction-allowed", "WithEvictionAllowed", "--eviction-allowed",
+	"WithUser finds no user", "no user is named", "that authentication runs before the guard", "--identify or --user-header",
 	"WithTrustedProxies", "--trusted-proxy", "WithClientIPHeader", "--client-ip-header", "WithIPv6Prefix", "--ipv6-prefix",
-	"WithPartitions", "--partitions", "WithReplicaAcks", "--replica-acks", "WithRedis", "--redis",
+	"WithPartitions", "--partitions", "WithReplicaAcks", "--replica-acks", "WithRedis", "--redis", "WithLedger", "--ledger",
 )
+
+// logInFlags does the same for the messages of the library's log.
+func logInFlags(groups []string, a slog.Attr) slog.Attr {
+	if len(groups) == 0 && a.Key == slog.MessageKey {
+		a.Value = slog.StringValue(inFlags.Replace(a.Value.String()))
+	}
+	return a
+}
 
 // A flagError is an error of the library's, in the command's words.
 type flagError struct{ error }
 
-func (e flagError) Error() string { return inFlags.Replace(e.error.Error()) }
+func (e flagError) Error() string {
+	text := inFlags.Replace(e.error.Error())
+	if strings.Contains(text, " is registered") {
+		text += "\nthe proxy has no on_reject handlers, and only the stores memory and, with --redis, redis: a --policy-file can replace the rule"
+	}
+	return text
+}
+
 func (e flagError) Unwrap() error { return e.error }
 
 // openGuard leaves its clients open until the process ends.
-func (c *serveCommand) openGuard(ctx context.Context, s *session, config proxy.Config) (*interceptor.Guard, error) {
+func (c *serveCommand) openGuard(ctx context.Context, s *session, config proxy.Config, thresholds *notifier) (*interceptor.Guard, error) {
 	files, services, err := c.readRules(ctx, s, config)
 	if err != nil {
 		return nil, err
@@ -61,12 +81,20 @@ func (c *serveCommand) openGuard(ctx context.Context, s *session, config proxy.C
 		interceptor.WithFiles(files), interceptor.WithServices(services...),
 		interceptor.WithLogger(config.Logger), interceptor.WithMeterProvider(config.Meters), interceptor.WithIPv6Prefix(s.IPv6Prefix),
 		interceptor.WithMaxResultSize(config.MaxMessageSize+128<<10), // with room for its metadata
+		interceptor.WithThresholdHook(thresholds.notify),
 	)
 	for _, file := range s.policies {
 		opts = append(opts, interceptor.WithPolicyFile(file.Name))
 	}
 	if c.QuotaTrailers {
 		opts = append(opts, interceptor.WithQuotaTrailers())
+	}
+	if strings.TrimSpace(s.LedgerURL) != "" {
+		book, err := migratedLedger(ctx, s, config.Logger)
+		if err != nil {
+			return nil, err
+		}
+		opts = append(opts, interceptor.WithLedger(book))
 	}
 	stores, err := c.storeOptions(s, config)
 	if err != nil {
@@ -117,6 +145,21 @@ func (c *serveCommand) storeOptions(s *session, config proxy.Config) (opts []int
 		interceptor.WithReplicaAcks(c.ReplicaAcks), interceptor.WithPartitions(c.Partitions), interceptor.WithRecordedPartitions()), nil
 }
 
+// migratedLedger creates the tables that are missing, since no program in Go may be there to do so.
+func migratedLedger(ctx context.Context, s *session, logger *slog.Logger) (*ledger.Postgres, error) {
+	db, err := openDatabase("--ledger", s.LedgerURL, s.Timeout)
+	if err != nil {
+		return nil, err
+	}
+	book, err := ledger.NewPostgres(db, ledger.Options{Logger: logger})
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, s.Timeout)
+	defer cancel()
+	return book, book.Migrate(ctx)
+}
+
 // readRules falls back on the upstream's reflection, and waits for it: a sidecar may start first.
 func (c *serveCommand) readRules(ctx context.Context, s *session, config proxy.Config) (*protoregistry.Files, []string, error) {
 	if s.given() {
@@ -147,7 +190,7 @@ func checkServable(set *policy.Set) error {
 	var mistakes []error
 	for _, plan := range set.Plans() {
 		for _, l := range plan.RateLimits {
-			if l.Metered {
+			if l.Metered && !l.Spends() {
 				mistakes = append(mistakes, fmt.Errorf(`%s: rule %q is metered, and the upstream cannot call Spend: add spend, such as spend: "response.tokens"`, plan.FullMethod, l.Name))
 			}
 		}

@@ -26,13 +26,16 @@ import (
 	identityv1 "github.com/protoguard/protoguard/proto/protoguard/identity/v1"
 )
 
+// root is the repository's.
+const root = "../.."
+
 var binary string
 
 func TestMain(m *testing.M) {
 	dir, err := os.MkdirTemp("", "protoguard")
 	proctest.Check(err)
 	defer os.RemoveAll(dir)
-	binary, err = proxytest.Build("../..", dir)
+	binary, err = proxytest.Build(root, dir)
 	proctest.Check(err)
 	redistest.Main(m)
 }
