@@ -122,15 +122,17 @@ func Daemon(t testing.TB, server *exec.Cmd, dir, addr string) *proctest.Daemon {
 	return d
 }
 
-// Nginx starts nginx as a single process, and returns its address. outer goes in its http block,
-// and inner in its server block. Without nginx the test is skipped, or fails if CI=true.
-func Nginx(t testing.TB, outer, inner string) string {
+// Nginx starts a single process of nginx with deploy/nginx.conf, in front of upstream, and returns its
+// address. root is the repository's. Without nginx the test is skipped, or fails if CI=true.
+func Nginx(t testing.TB, root, upstream string) string {
 	t.Helper()
 	binary, err := exec.LookPath("nginx")
 	if err != nil {
 		binary, err = exec.LookPath("/usr/sbin/nginx")
 	}
 	proctest.Require(t, err)
+	example, err := os.ReadFile(filepath.Join(root, "deploy", "nginx.conf"))
+	expect.NoError(t, err)
 	dir, addr := proctest.TempDir(t), proctest.Address(proctest.Port(t))
 	config := fmt.Sprintf(`
 		daemon off; master_process off; pid nginx.pid; error_log stderr;
@@ -139,8 +141,7 @@ func Nginx(t testing.TB, outer, inner string) string {
 			access_log off;
 			client_body_temp_path tmp; proxy_temp_path tmp; fastcgi_temp_path tmp; uwsgi_temp_path tmp; scgi_temp_path tmp;
 			%s
-			server { listen %s http2; %s }
-		}`, outer, addr, inner)
+		}`, strings.NewReplacer("127.0.0.1:8000", addr, "127.0.0.1:8080", upstream).Replace(string(example)))
 	Daemon(t, exec.Command(binary, "-p", dir, "-e", "stderr", "-c", File(t, "nginx.conf", []byte(config))), dir, addr)
 	return addr
 }
