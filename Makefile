@@ -7,7 +7,7 @@ LINT ?= "$(shell go tool -n -modfile=tools/lint.mod golangci-lint)"
 RELEASE := f8ab8ae
 IMAGE   := test/compat/testdata/proto.binpb
 
-MODULES := . $(patsubst %/go.mod,%,$(wildcard test/bench/go.mod))
+MODULES := . $(patsubst %/go.mod,%,$(wildcard test/*/go.mod))
 SERVER  ?= redis-server
 SOAK    ?= 5m
 ROWS    ?= .
