@@ -60,15 +60,19 @@ func newGuard(b *testing.B, policy string, opts ...interceptor.Option) *intercep
 // newGuardFor takes "stream " for a method that receives one.
 func newGuardFor(b *testing.B, stream, policy string, opts ...interceptor.Option) *interceptor.Guard {
 	b.Helper()
-	files := prototest.Files(b, map[string]string{"bench.proto": `syntax = "proto3";
-		package grpc.health.v1;
-		import "protoguard/v1/policy.proto";
-		message HealthCheckRequest { string service = 1; }
-		service S { rpc Call(` + stream + `HealthCheckRequest) returns (HealthCheckRequest) { option (protoguard.v1.method) = {` + policy + `}; } }`})
+	files := prototest.Files(b, schema(stream, policy))
 	g, err := interceptor.New(append(opts, interceptor.WithFiles(files), interceptor.WithLogger(slog.New(slog.NewTextHandler(failure{b}, nil))))...)
 	must(b, err)
 	b.Cleanup(func() { must(b, g.Close()) })
 	return g
+}
+
+func schema(stream, policy string) map[string]string {
+	return map[string]string{"bench.proto": `syntax = "proto3";
+		package grpc.health.v1;
+		import "protoguard/v1/policy.proto";
+		message HealthCheckRequest { string service = 1; }
+		service S { rpc Call(` + stream + `HealthCheckRequest) returns (HealthCheckRequest) { option (protoguard.v1.method) = {` + policy + `}; } }`}
 }
 
 // A failure is a log that fails the run, since counting locally in an outage would flatter us.
@@ -159,7 +163,11 @@ func dial(b *testing.B, addr string) *grpc.ClientConn {
 // overGRPC makes calls to a real server, over four connections.
 func overGRPC(b *testing.B, intercept grpc.UnaryServerInterceptor, reqs []*message) work {
 	b.Helper()
-	addr := serveGRPC(b, intercept)
+	return callsTo(b, serveGRPC(b, intercept), reqs)
+}
+
+func callsTo(b *testing.B, addr string, reqs []*message) work {
+	b.Helper()
 	conns := [...]*grpc.ClientConn{dial(b, addr), dial(b, addr), dial(b, addr), dial(b, addr)}
 	return func(ctx context.Context, caller, n int) error {
 		return conns[caller%len(conns)].Invoke(ctx, method, reqs[n%len(reqs)], new(message))

@@ -14,6 +14,7 @@ import (
 	"testing"
 
 	"github.com/protoguard/protoguard/internal/testing/expect"
+	"github.com/protoguard/protoguard/internal/testing/proctest"
 )
 
 var write = flag.Bool("write", false, "put the results and the machine's description into the documentation")
@@ -262,6 +263,7 @@ func publishAll(root string, tables []*table) error {
 }
 
 func TestMain(m *testing.M) {
+	proctest.RunChild(servePlainProxy)
 	code := m.Run()
 	for _, t := range tables {
 		if t.ran() {
