@@ -17,10 +17,14 @@ const (
 	maxLasts = 3660 * 24 * time.Hour
 )
 
-// A Change is what an override does to a rate limit. Set Counts, Shadow or both. Or set Off alone.
+// A Change is what an override does to a rule. For a rate limit, set Counts, Shadow or both, or
+// set Off alone. For a lock, set Permits.
 type Change struct {
 	// Counts replace those of some of the rule's limits. What was used stays used.
 	Counts []Count `json:"counts,omitempty"`
+	// Permits replaces a lock's permits or permits_from, for the calls that come afterwards. Zero
+	// refuses them all. One Count without a period means the same.
+	Permits *int `json:"permits,omitempty"`
 	// Shadow keeps counting and reporting, but refuses no call.
 	Shadow bool `json:"shadow,omitempty"`
 	// Off refuses no call and counts none, except that a quota or a metered rule is still counted and billed.
@@ -85,10 +89,8 @@ func (c Change) validate(target override.Target, matches []match[*policy.RateLim
 		return o, fail(ErrInvalid, "a rule that is off has no count and no shadow: choose one")
 	case changes && target.Method != "" && matches[0].rule.Shared:
 		return o, fail(ErrInvalid, "%q shares its counters between methods, so a count or shadow must be for all of them: name no method", target.Rule)
-	case utf8.RuneCountInString(o.Note) > maxNote:
-		return o, fail(ErrInvalid, "the note has more than %d characters", maxNote)
 	}
-	if err := checkLasts(c.For); err != nil {
+	if err := c.checkTerms(); err != nil {
 		return o, err
 	}
 	for _, count := range c.Counts {
@@ -107,6 +109,14 @@ func (c Change) validate(target override.Target, matches []match[*policy.RateLim
 		}
 	}
 	return o, nil
+}
+
+// checkTerms checks what overrides of all kinds have.
+func (c Change) checkTerms() error {
+	if utf8.RuneCountInString(strings.TrimSpace(c.Note)) > maxNote {
+		return fail(ErrInvalid, "the note has more than %d characters", maxNote)
+	}
+	return checkLasts(c.For)
 }
 
 func checkLasts(d time.Duration) error {
@@ -182,6 +192,9 @@ func (c Count) period(matches []match[*policy.RateLimit]) (period, error) {
 func (a *Admin) problemOf(o *override.Override) string {
 	if o.Unreadable {
 		return "the stored value is unreadable"
+	}
+	if o.Permits != nil {
+		return a.problemOfPermits(o)
 	}
 	problem := "the rules have no such rate limit"
 	for _, plan := range a.backend().Rules.Plans() {

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/protoguard/protoguard/internal/policy"
 	"github.com/protoguard/protoguard/internal/policy/describe"
 )
 
@@ -31,6 +32,8 @@ type Rule struct {
 	Line int    `json:"line,omitempty"`
 	// Key holds the expressions whose values a [Target] or a [RecordKey] gives.
 	Key []string `json:"key,omitempty"`
+	// Permits is what a lock declares. It is zero with permits_from, and for other rules.
+	Permits int `json:"permits,omitempty"`
 	// Summary describes it in a few lines, whose wording may change.
 	Summary []string `json:"summary"`
 	// Source is the declaration in protobuf text format, a field to a line.
@@ -56,7 +59,10 @@ func (a *Admin) Explain(ctx context.Context, method string) ([]Method, error) {
 				Name: r.Name, Kind: r.Kind, Level: string(r.Level), DeclaredIn: r.DeclaredIn, File: r.File, Line: r.Line,
 				Key: slices.Clone(r.KeySource), Summary: r.Facts, Source: r.Source,
 			}
-			if r.Kind == describe.RateLimit {
+			if i := slices.IndexFunc(plan.Locks, func(l *policy.Lock) bool { return &l.Rule == r.Rule }); i >= 0 {
+				rule.Permits = plan.Locks[i].Permits
+			}
+			if r.Kind == describe.RateLimit || r.Kind == describe.Lock {
 				rule.Overrides = inForce.on(plan.FullMethod, r.Name)
 			}
 			m.Rules = append(m.Rules, rule)

@@ -3,15 +3,13 @@ package admin
 import (
 	"context"
 
-	"github.com/protoguard/protoguard/internal/policy"
-	"github.com/protoguard/protoguard/internal/policy/describe"
 	"github.com/protoguard/protoguard/lock"
 )
 
 // A Lock is one key of a lock, at one moment.
 type Lock struct {
 	Name string
-	// Permits is how many may hold it at once. It is unknown and zero where
+	// Permits is how many may hold it at once, with any override. It is unknown and zero where
 	// PermitsFrom, an expression, gives each call its own.
 	Permits     int
 	PermitsFrom string
@@ -21,7 +19,7 @@ type Lock struct {
 // Lock returns who holds a lock and who waits for it, and changes nothing. With
 // for_each, the key's last value is one element of the list.
 func (a *Admin) Lock(ctx context.Context, t Target) (Lock, error) {
-	matches, err := find(a, t, describe.Lock, func(p *policy.Plan) []*policy.Lock { return p.Locks }, func(l *policy.Lock) string { return l.Name })
+	matches, err := a.findLocks(t)
 	if err != nil {
 		return Lock{}, err
 	}
@@ -39,7 +37,12 @@ func (a *Admin) Lock(ctx context.Context, t Target) (Lock, error) {
 		if err != nil {
 			return Lock{}, unavailable(err)
 		}
-		return Lock{Name: m.rule.Name, Permits: m.rule.Permits, PermitsFrom: oneLine(m.rule.PermitsFrom), State: state}, nil
+		l := Lock{Name: m.rule.Name, Permits: m.rule.Permits, PermitsFrom: oneLine(m.rule.PermitsFrom), State: state}
+		inForce, err := a.readOverrides(ctx)
+		if permits, overridden := inForce.table.For(m.plan.FullMethod, l.Name).Permits(l.Name, key); overridden {
+			l.Permits, l.PermitsFrom = permits, ""
+		}
+		return l, err
 	}
 	return Lock{}, fail(ErrInvalid, "the key of %q: %w", matches[0].rule.Name, err)
 }

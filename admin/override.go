@@ -37,15 +37,11 @@ type Override struct {
 	Tally *Tally `json:"tally,omitempty"`
 }
 
-// SetOverride changes a rate limit on every replica, within a second. It returns
+// SetOverride changes a rate limit or a lock on every replica, within a second. It returns
 // the override, and any earlier one of the same target, which it replaces whole.
 // With 1,000 in force, one more fails with [ErrConflict].
 func (a *Admin) SetOverride(ctx context.Context, t Target, change Change) (set Override, replaced *Override, err error) {
-	target, matches, err := a.findOverrideTarget(t)
-	if err != nil {
-		return set, nil, err
-	}
-	o, err := change.validate(target, matches)
+	o, err := a.newOverride(t, change)
 	if err != nil {
 		return set, nil, err
 	}
@@ -55,6 +51,17 @@ func (a *Admin) SetOverride(ctx context.Context, t Target, change Change) (set O
 	}
 	set, replaced = setAndReplaced(stored)
 	return set, replaced, nil
+}
+
+func (a *Admin) newOverride(t Target, change Change) (override.Override, error) {
+	if change.Permits != nil || a.namesOnlyLock(t) {
+		return a.overridePermits(t, change)
+	}
+	target, matches, err := a.findOverrideTarget(t)
+	if err != nil {
+		return override.Override{}, err
+	}
+	return change.validate(target, matches)
 }
 
 func setAndReplaced(stored []Override) (set Override, replaced *Override) {
@@ -82,6 +89,9 @@ func (a *Admin) Overrides(ctx context.Context) ([]Override, error) {
 // target, and leaves its trial. If there is none, the error is [ErrNotFound].
 func (a *Admin) ClearOverride(ctx context.Context, t Target) (Override, error) {
 	target, _, err := a.findOverrideTarget(t)
+	if a.namesOnlyLock(t) {
+		target, err = a.findLockTarget(t)
+	}
 	if err != nil {
 		return Override{}, err
 	}
@@ -180,7 +190,7 @@ func (s overrides) exportAll() []Override {
 func (s overrides) export(o *override.Override) Override {
 	exported := Override{
 		ID: o.ID, Rule: o.Rule, Method: o.Method, KeyHash: o.Key, Set: o.Set, Ends: o.Ends,
-		Change: Change{Shadow: o.Shadow, Off: o.Off, Trial: o.Trial, Note: o.Note}, Problem: s.admin.problemOf(o),
+		Change: Change{Permits: o.Permits, Shadow: o.Shadow, Off: o.Off, Trial: o.Trial, Note: o.Note}, Problem: s.admin.problemOf(o),
 	}
 	for _, c := range o.Counts {
 		exported.Counts = append(exported.Counts, Count{Count: c.Count, Per: c.Per(), Period: c.Period})

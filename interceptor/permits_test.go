@@ -29,7 +29,8 @@ func TestPermitsByPlan(t *testing.T) {
 		}
 		hold("free", 1)
 		full("free", 1)
-		full("free", 3) // an upgrade waits for the holders from before it
+		hold("free", 2) // an upgrade applies at once
+		full("free", 2)
 
 		hold("pro", 3)
 		hold("pro", 3)

@@ -54,7 +54,7 @@ func (l *Locker) Do(ctx context.Context, req Request, f func(ctx context.Context
 
 // Acquire takes the lock, queueing first come, first served for up to req.Wait.
 // The caller must release the lease, which is renewed until then even if ctx
-// ends. Locks are not reentrant. To nest several, take them in order of Name.
+// ends. Locks are not reentrant. To nest several, take them in one order everywhere.
 //
 // After an error nothing is held. It is ctx's own error, [ErrBusy],
 // [ErrTooManyWaiters], [ErrInvalid] or [ErrUnavailable].

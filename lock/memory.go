@@ -53,23 +53,22 @@ func (s *MemoryStore) Acquire(_ context.Context, c Claim) (Place, error) {
 		if len(s.locks) >= s.opts.MaxKeys {
 			return Place{}, fmt.Errorf("the memory store is full: MaxKeys is %d", s.opts.MaxKeys)
 		}
-		l = &memoryLock{id: c.ID, claims: map[string]*memoryClaim{}, permits: map[int]int{}}
+		l = &memoryLock{id: c.ID, claims: map[string]*memoryClaim{}}
 		s.locks[c.ID] = l
 	}
 	m := l.claims[c.Owner]
 	if m == nil {
-		free := len(l.queue) == 0 && l.hasRoom(c.Permits)
+		free := l.holders < c.Permits // whoever waits has a smaller number
 		if !free && len(l.queue) >= c.MaxQueue {
 			return Place{Ahead: len(l.queue), Age: now.Sub(l.granted)}, nil
 		}
-		s.token = max(s.token+1, now.UnixMicro()) // also rises across restarts
-		m = &memoryClaim{lock: l, owner: c.Owner, permits: c.Permits, token: s.token, since: now, expiry: now}
+		m = &memoryClaim{lock: l, owner: c.Owner, permits: c.Permits, token: s.newToken(now), since: now, expiry: now}
 		l.claims[c.Owner] = m
 		s.lapsing.Put(m)
 		if free {
 			l.grant(m, now)
 		} else {
-			l.queue = append(l.queue, m)
+			l.enqueue(m)
 		}
 	}
 	return s.extend(m, c, now), nil
@@ -122,6 +121,11 @@ func (s *MemoryStore) Watch(owner string) (wake <-chan string, stop func()) {
 	}
 }
 
+func (s *MemoryStore) newToken(now time.Time) int64 {
+	s.token = max(s.token+1, now.UnixMicro()) // also rises across restarts
+	return s.token
+}
+
 func (s *MemoryStore) find(c Claim) *memoryClaim {
 	if l := s.locks[c.ID]; l != nil {
 		return l.claims[c.Owner]
@@ -164,9 +168,10 @@ func (s *MemoryStore) remove(m *memoryClaim) {
 }
 
 func (s *MemoryStore) handOver(l *memoryLock, now time.Time) {
-	for len(l.queue) > 0 && l.hasRoom(l.queue[0].permits) {
-		m := l.queue[0]
-		l.queue[0], l.queue = nil, l.queue[1:]
+	for m := l.next(); m != nil; m = l.next() {
+		if l.dequeue(m); m.token < l.token {
+			m.token = s.newToken(now)
+		}
 		l.grant(m, now)
 		select {
 		case s.watchers[m.owner] <- strconv.FormatInt(m.token, 10):

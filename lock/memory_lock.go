@@ -14,8 +14,9 @@ type memoryLock struct {
 	id      ID
 	claims  map[string]*memoryClaim // held and queued, by owner
 	queue   []*memoryClaim          // in order of token
-	permits map[int]int             // how many holders asked for each number of permits
+	waiting map[int]int             // how many waiters ask for each number of permits
 	holders int
+	token   int64 // of the latest grant
 	granted time.Time
 }
 
@@ -24,36 +25,51 @@ type memoryClaim struct {
 	lock          *memoryLock
 	owner         string
 	permits       int
-	token         int64 // given on arrival, since grants keep that order
+	token         int64 // given on arrival, and again if the claim has been overtaken
 	held          bool
 	since, expiry time.Time
 }
 
 func (m *memoryClaim) ExpiresBefore(other *memoryClaim) bool { return m.expiry.Before(other.expiry) }
 
-func (l *memoryLock) hasRoom(permits int) bool {
-	for asked := range l.permits {
-		permits = min(permits, asked)
+// next returns the earliest waiter that may enter, or nil.
+func (l *memoryLock) next() *memoryClaim {
+	for permits := range l.waiting {
+		if permits > l.holders {
+			return l.queue[slices.IndexFunc(l.queue, func(m *memoryClaim) bool { return m.permits > l.holders })]
+		}
 	}
-	return l.holders < permits
+	return nil
 }
 
 func (l *memoryLock) grant(m *memoryClaim, now time.Time) {
-	m.held, m.since, l.granted = true, now, now
+	m.held, m.since, l.granted, l.token = true, now, now, m.token
 	l.holders++
-	l.permits[m.permits]++
+}
+
+func (l *memoryLock) enqueue(m *memoryClaim) {
+	if l.queue = append(l.queue, m); l.waiting == nil {
+		l.waiting = map[int]int{}
+	}
+	l.waiting[m.permits]++
+}
+
+func (l *memoryLock) dequeue(m *memoryClaim) {
+	if at := l.position(m); at == 0 {
+		l.queue[0], l.queue = nil, l.queue[1:]
+	} else {
+		l.queue = slices.Delete(l.queue, at, at+1)
+	}
+	if l.waiting[m.permits]--; l.waiting[m.permits] == 0 {
+		delete(l.waiting, m.permits)
+	}
 }
 
 func (l *memoryLock) remove(m *memoryClaim) {
-	delete(l.claims, m.owner)
-	if !m.held {
-		at := l.position(m)
-		l.queue = slices.Delete(l.queue, at, at+1)
-		return
-	}
-	l.holders--
-	if l.permits[m.permits]--; l.permits[m.permits] == 0 {
-		delete(l.permits, m.permits)
+	if delete(l.claims, m.owner); m.held {
+		l.holders--
+	} else {
+		l.dequeue(m)
 	}
 }
 

@@ -186,3 +186,36 @@ func TestOnlyTheNextWaiterIsToldOnOneSubscription(t *testing.T) {
 		t.Errorf("want one PUBLISH in\n%s", stats)
 	}
 }
+
+// An earlier release keeps no index of waiters, and leaves ours behind when it removes one.
+func TestWaitersOfAnEarlierRelease(t *testing.T) {
+	redistest.Each(t, func(t *testing.T, client redis.UniversalClient) {
+		ctx, namespace := t.Context(), redistest.Namespace(t)
+		store := newRedisStore(t, client, lock.RedisOptions{Namespace: namespace})
+		claims := map[string]lock.Claim{}
+		for i, owner := range []string{"a", "b", "c", "free", "gone", "pro"} {
+			c := claim(owner)
+			c.Permits, c.MaxQueue, c.Lease, c.QueueLease = []int{3, 3, 3, 2, 3, 3}[i], 9, time.Hour, time.Hour
+			claims[owner] = c
+			if _, err := store.Acquire(ctx, c); err != nil {
+				t.Fatal(err)
+			}
+		}
+		key := namespace + ":l1:" + claims["a"].Name + ":" + claims["a"].Hash
+		for _, member := range client.ZRange(ctx, key, 0, -1).Val() {
+			if indexed := member[0] == 'w'; indexed && strings.Contains(member, "free") || !indexed && strings.Contains(member, "gone") {
+				client.ZRem(ctx, key, member)
+			}
+		}
+		for _, step := range [][]string{{"a", "pro"}, {"b"}, {"c", "free"}} {
+			if _, err := store.Release(ctx, claims[step[0]]); err != nil {
+				t.Fatal(err)
+			}
+			for _, next := range step[1:] {
+				if place, err := store.Renew(ctx, claims[next]); err != nil || place.Status != lock.Held {
+					t.Fatalf("%s: Renew() = %+v, %v", next, place, err)
+				}
+			}
+		}
+	})
+}

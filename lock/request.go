@@ -17,7 +17,7 @@ type Request struct {
 	// same as the one key "", which does not exclude other keys.
 	Keys []string
 	// Permits is how many may hold each key at once. The default is 1. Where
-	// requests disagree, the smallest among the holders and the newcomer applies.
+	// requests disagree, each enters while the holders are fewer than its own number.
 	Permits int
 	// Wait is how long to queue, for all keys together. Zero refuses at once.
 	Wait time.Duration

@@ -13,11 +13,11 @@ import (
 //
 // Each method is atomic, and returns within a timeout of the store's own or when
 // its context ends. Acquire, Renew and Release drop the lock's lapsed claims, and
-// hand free permits to the front of its queue. A hand-over leaves the claim's
-// expiry as it is: the waiter then knows how long its lease lasts without asking,
+// hand each free permit to the earliest waiter that may have it. A hand-over leaves the
+// claim's expiry as it is: the waiter then knows how long its lease lasts without asking,
 // and a dead waiter keeps the lock no longer than it would have kept its place.
 type Store interface {
-	// Acquire grants the claim for c.Lease if a permit is free and nobody waits.
+	// Acquire grants the claim for c.Lease if a permit is free for it.
 	// Otherwise it queues the claim for c.QueueLease if fewer than c.MaxQueue wait,
 	// or answers [Absent]. For an owner that is already there, it acts as Renew.
 	Acquire(ctx context.Context, c Claim) (Place, error)
@@ -49,8 +49,8 @@ type Claim = struct {
 	ID
 	// Owner is unique to the attempt, in printable ASCII without spaces.
 	Owner string
-	// Permits is at least 1. A permit is free while the holders are fewer than the
-	// smallest Permits among them and this claim.
+	// Permits is at least 1. A permit is free for this claim while the holders are
+	// fewer than that, whatever they and the waiters asked for.
 	Permits int
 	// Lease is how long a held claim lasts unless renewed.
 	Lease time.Duration
@@ -90,7 +90,7 @@ type Place = struct {
 type State = struct {
 	// Holders is ordered by token.
 	Holders []Entry
-	// Queue begins with the next to be served.
+	// Queue is in order of arrival.
 	Queue []Entry
 }
 

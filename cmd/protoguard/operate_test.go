@@ -87,6 +87,18 @@ func TestOverrides(t *testing.T) {
 	}
 }
 
+func TestOverrideOfPermits(t *testing.T) {
+	s := openShop(t, "redis")
+	expect.NoError(t, s.sendCode("1"))
+	r := s.run("override", "set", "account", "--everyone", "--permits", "3").exits(0, "Set account: 3 at a time for everyone")
+	expect.Equal(t, "a warning", strings.Contains(r.stderr, "declared with one permit"), true)
+	s.run("explain", "pay").exits(0, "OVERRIDE 3 at a time")
+	s.run("lock", "account", "bob").exits(0, "0 of 3 held")
+	s.run("override", "set", "account", "--everyone", "--count", "0").exits(0, "0 at a time", "It replaces: 3 at a time")
+	s.run("override", "clear", "account").exits(0, "Cleared account: 0 at a time")
+	s.run("lock", "account", "bob").exits(0, "0 of 1 held")
+}
+
 func TestMistakenOverrides(t *testing.T) {
 	s := openShop(t, "redis")
 	expect.NoError(t, s.sendCode("1"))
@@ -97,7 +109,10 @@ func TestMistakenOverrides(t *testing.T) {
 		"set per-phone 1 --off --for 0s":       "not above zero",
 		"set per-phone 1 --count 1.5":          "not a count",
 		"set per-phone 1 --count 5/min":        "no limit per 1m",
-		"set account --everyone --off":         "no rate limit but the lock rule",
+		"set account --everyone --off":         "is a lock: give one number of permits",
+		"set account --everyone --permits=-1":  "between 0 and",
+		"set account --everyone --count 5/min": "no period",
+		"set per-phone 1 --permits 2":          "no lock but the rate limit rule",
 		"clear":                                "exactly one of",
 		"clear per-phone --all":                "exactly one of",
 		"set per-phone 1 --off --method Pay":   `/test.v1.Shop/Pay has no rate limit "per-phone"`,

@@ -66,6 +66,9 @@ func describeEffect(o admin.Override) string {
 	for _, c := range o.Counts {
 		effects = append(effects, fmt.Sprintf("%d per %s", c.Count, duration.FormatPeriod(c.Per, c.Period)))
 	}
+	if o.Permits != nil {
+		effects = append(effects, fmt.Sprintf("%d at a time", *o.Permits))
+	}
 	if o.Shadow {
 		effects = append(effects, "shadow")
 	}

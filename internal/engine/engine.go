@@ -117,7 +117,7 @@ func New(c *Config, set *policy.Set) (_ *Engine, err error) {
 	}
 	for _, plan := range set.Plans() {
 		e.methods[plan.FullMethod] = newMethod(e, plan)
-		if len(plan.RateLimits) > 0 && e.redis != nil && e.Watcher == nil { // poll only if there is something to override
+		if len(plan.RateLimits)+len(plan.Locks) > 0 && e.redis != nil && e.Watcher == nil { // poll only if there is something to override
 			e.Watcher = override.Watch(e.redis.Overrides)
 			e.closers = append(e.closers, e.Watcher.Close)
 		}

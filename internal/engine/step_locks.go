@@ -26,6 +26,9 @@ type callLocks struct {
 	rules     []*policy.Lock   // the evaluated rules that apply to this call
 	leases    []*locking.Lease // for the first of those rules
 	series    *locking.Series  // has the requests for the rest
+	latest    *locking.Request // of the latest optional lock
+	// local are the call's permits in this process's own count, for ON_STORE_ERROR_LOCAL.
+	local []*locking.Lease
 }
 
 func (l *callLocks) pending() bool { return len(l.leases) < len(l.rules) }
@@ -37,7 +40,7 @@ func (l *callLocks) close() {
 	}
 }
 
-// lock takes the locks in order of name, which is the same in every method, and
+// lock takes the locks in the plan's order, which is the same in every method, and
 // makes sure that nothing taken earlier was lost during the wait.
 func (c *call) lock() error {
 	if !c.hasKey() || len(c.method.Locks) == 0 {
@@ -74,7 +77,7 @@ func (c *call) lockAll() error {
 // requestLocks evaluates the next rule, and those behind it that can share its round trip.
 func (c *call) requestLocks() error {
 	rule := c.method.Locks[c.locking.evaluated]
-	req, err := evaluateLock(rule, c)
+	req, err := c.evaluateLock(rule, c)
 	if err == nil {
 		err = c.addLock(rule, req)
 	}
@@ -84,16 +87,22 @@ func (c *call) requestLocks() error {
 	case err != nil:
 		return c.evaluationFailed(&rule.Rule, err)
 	}
-	c.requestLocksEarly()
+	if !rule.Optional() {
+		c.requestLocksEarly()
+	}
 	return nil
 }
 
 // requestLocksEarly evaluates rules ahead of time, so that their keys can share a round trip. It stops
 // at one that would refuse the call or compute a variable: that must wait until the earlier locks are held.
+// An optional lock is always asked for alone, since the others must not go on when it does.
 func (c *call) requestLocksEarly() {
 	for c.method.inRedis && c.locking.evaluated < len(c.method.Locks) {
 		rule, input := c.method.Locks[c.locking.evaluated], &earlyCall{call: c}
-		if req, err := evaluateLock(rule, input); err != nil || input.tooEarly || c.addLock(rule, req) != nil {
+		if rule.Optional() {
+			return
+		}
+		if req, err := c.evaluateLock(rule, input); err != nil || input.tooEarly || c.addLock(rule, req) != nil {
 			return
 		}
 	}
@@ -130,7 +139,7 @@ func (c *earlyCall) Var(name string) (string, error) {
 }
 
 // evaluateLock returns a request without keys if the rule does not apply.
-func evaluateLock(rule *policy.Lock, input expr.Call) (none locking.Request, err error) {
+func (c *call) evaluateLock(rule *policy.Lock, input expr.Call) (none locking.Request, err error) {
 	applies, err := rule.Applies(input)
 	var keys, labels []string
 	if applies {
@@ -139,7 +148,10 @@ func evaluateLock(rule *policy.Lock, input expr.Call) (none locking.Request, err
 	if err != nil || len(keys) == 0 {
 		return none, err
 	}
-	permits, err := rule.Resolve(input)
+	permits, overridden := c.method.engine.Watcher.Table(c.Context).For(c.method.FullMethod, rule.Name).Permits(rule.Name, keys[0])
+	if !overridden {
+		permits, err = rule.Resolve(input)
+	}
 	if err == nil && permits == 0 { // which a locking.Request would take for the default
 		err = errNoPermits
 	}
@@ -156,7 +168,9 @@ func (c *call) addLock(rule *policy.Lock, req locking.Request) error {
 		if err := l.series.Add(req); err != nil {
 			return err
 		}
-		l.rules = append(l.rules, rule)
+		if l.rules = append(l.rules, rule); rule.Optional() {
+			l.latest = new(req)
+		}
 	}
 	l.evaluated++
 	return nil
@@ -167,29 +181,40 @@ func (c *call) lockNext() error {
 	rule := l.rules[len(l.leases)]
 	lease, err := l.series.Next(c.handlerCtx)
 	waited := time.Since(start)
-	if err != nil {
+	if err != nil && c.goesOnWithout(rule, err) {
+		return c.lockWithoutStore(rule, err, start)
+	} else if err != nil {
 		return c.lockFailed(rule, err, waited)
 	}
 	l.leases, c.handlerCtx = append(l.leases, lease), lease.Context()
+	c.countLocally(rule)
 	c.decided(telemetry.Decision{Rule: rule.Name, Result: telemetry.Allowed, Waited: waited})
 	return nil
 }
 
 func lockRequest(r *policy.Lock, permits int, keys, labels []string) locking.Request {
-	return locking.Request{Name: r.Name, Keys: keys, Labels: labels, Permits: permits, Wait: r.Wait, Lease: r.Lease}
+	return locking.Request{Name: r.Name, Keys: keys, Labels: labels, Permits: permits, Wait: r.Wait, Lease: r.Lease, Optional: r.Optional()}
+}
+
+// lockBusy returns nil unless err says that the lock is taken.
+func (c *call) lockBusy(rule *policy.Lock, err error) *Refusal {
+	if !errors.Is(err, locking.ErrBusy) && !errors.Is(err, locking.ErrTooManyWaiters) {
+		return nil
+	}
+	r := c.refusal(reasonLockBusy, &rule.Rule, nil)
+	if rule.Permits != 1 { // with permits_from, every plan gets the same code
+		r.Code = code.Code_RESOURCE_EXHAUSTED
+	}
+	if busy, ok := errors.AsType[*locking.BusyError](err); ok {
+		r.RetryAfter = busy.RetryAfter
+	}
+	return r
 }
 
 func (c *call) lockFailed(rule *policy.Lock, err error, waited time.Duration) error {
-	switch {
-	case errors.Is(err, locking.ErrBusy), errors.Is(err, locking.ErrTooManyWaiters):
-		r := c.refusal(reasonLockBusy, &rule.Rule, nil)
-		if rule.Permits != 1 { // with permits_from, every plan gets the same code
-			r.Code = code.Code_RESOURCE_EXHAUSTED
-		}
-		if busy, ok := errors.AsType[*locking.BusyError](err); ok {
-			r.RetryAfter = busy.RetryAfter
-		}
-		return c.refuse(r, waited)
+	switch busy := c.lockBusy(rule, err); {
+	case busy != nil:
+		return c.refuse(busy, waited)
 	case c.handlerCtx.Err() != nil:
 		return c.interrupted(&rule.Rule)
 	default:
@@ -207,6 +232,9 @@ func (c *call) interrupted(rule *policy.Rule) error {
 }
 
 func (c *call) unlock() {
+	for _, lease := range c.locking.local {
+		_ = lease.Release() // its loss harms nothing
+	}
 	for i, lease := range slices.Backward(c.locking.leases) {
 		if err := lease.Release(); err != nil {
 			c.incident(telemetry.LeaseLost, c.locking.rules[i].Name, err)

@@ -47,11 +47,11 @@ type standing struct {
 var unparked = &turn{}
 
 func (a *attempt) run(ctx context.Context) error {
-	lines := &a.locker.lines
+	lines, line := &a.locker.lines, lineID{a.claim.ID, a.claim.Permits}
 	a.turn = unparked
 	if a.locker.redis != nil && time.Now().Before(a.deadline) {
-		a.turn = lines.join(a.claim.ID)
-		defer func() { lines.leave(a.claim.ID, a.turn, a.storeFailed && !a.mayHavePlace()) }()
+		a.turn = lines.join(line)
+		defer func() { lines.leave(line, a.turn, a.storeFailed && !a.mayHavePlace()) }()
 	}
 	for {
 		if err := a.join(ctx); err != nil || a.place.Status == Held {
@@ -59,7 +59,7 @@ func (a *attempt) run(ctx context.Context) error {
 		}
 		// The claim lapsed while this process stalled, or the store lost it.
 		if !a.turn.parked() {
-			lines.lapsed(a.claim.ID)
+			lines.lapsed(line)
 		}
 	}
 }

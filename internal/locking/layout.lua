@@ -3,11 +3,13 @@
 --
 --   c <owner> <state> <token> <expiry> <since> <permits> <confirm>   a claim
 --   e <expiry> <owner>    every claim, the first to lapse first
---   h <permits> <owner>   the holders, the strictest first
+--   h <permits> <owner>   the holders
+--   o <token>             the latest token that was granted ahead of a waiter
 --   q <token> <owner>     the waiters, in order of arrival
 --   t <token> <granted>   the latest token, and the time of the latest grant
+--   w <permits> <token> <owner>   the waiters with several permits, by their number
 --
--- In e, h and q the number has 16 digits.
+-- In e, h, o, q and w the numbers have 16 digits.
 
 local HELD, QUEUED, REVOKED = 'h', 'q', 'x'
 
@@ -32,7 +34,7 @@ local function count(lock, prefix)
   return redis.call('ZLEXCOUNT', lock.key, '[' .. prefix .. ' ', '(' .. prefix .. '!')
 end
 
--- The two parts of a member of e, h or q.
+-- The two parts of a member of e, h or q. The first is also in o and w.
 local function numberOf(member)
   return tonumber(string.sub(member, 3, 18))
 end
@@ -62,28 +64,56 @@ local function queueMember(c)
   return 'q ' .. padded(c.token) .. ' ' .. c.owner
 end
 
--- The members that stand for a claim. A revoked one has no third.
+-- The members that stand for a claim.
 local function members(c)
-  local record = string.format('c %s %s %d %d %d %d %s',
-    c.owner, c.state, c.token, c.expiry, c.since, c.permits, c.confirm)
-  local lapse = 'e ' .. padded(c.expiry) .. ' ' .. c.owner
+  local all = {
+    string.format('c %s %s %d %d %d %d %s', c.owner, c.state, c.token, c.expiry, c.since, c.permits, c.confirm),
+    'e ' .. padded(c.expiry) .. ' ' .. c.owner,
+  }
   if c.state == HELD then
-    return record, lapse, 'h ' .. padded(c.permits) .. ' ' .. c.owner
+    all[3] = 'h ' .. padded(c.permits) .. ' ' .. c.owner
   elseif c.state == QUEUED then
-    return record, lapse, queueMember(c)
+    all[3] = queueMember(c)
+    if c.permits > 1 then
+      all[4] = 'w ' .. padded(c.permits) .. string.sub(all[3], 2)
+    end
   end
-  return record, lapse, lapse
+  return all
 end
 
 local function add(lock, c)
-  local record, lapse, place = members(c)
-  redis.call('ZADD', lock.key, '0', record, '0', lapse, '0', place)
+  local scored = {}
+  for i, member in ipairs(members(c)) do
+    scored[2 * i - 1], scored[2 * i] = '0', member
+  end
+  redis.call('ZADD', lock.key, unpack(scored))
   lock.changed = true
 end
 
 local function remove(lock, c)
-  redis.call('ZREM', lock.key, members(c))
+  redis.call('ZREM', lock.key, unpack(members(c)))
   lock.changed = true
+end
+
+-- Returns the earliest waiter that asks for more permits than so many, which is at
+-- least 1. It reads one member for each different number, however long the queue is.
+local function earliestAbove(lock, permits)
+  local earliest
+  while true do
+    local member = redis.call('ZRANGEBYLEX', lock.key, '[w ' .. padded(permits + 1), '(w!', 'LIMIT', '0', '1')[1]
+    if not member then
+      return earliest
+    end
+    local c = find(lock, string.sub(member, 37))
+    if not c or c.state ~= QUEUED then -- a script that knows no w has removed the waiter
+      redis.call('ZREM', lock.key, member)
+    else
+      permits = numberOf(member)
+      if not earliest or c.token < earliest.token then
+        earliest = c
+      end
+    end
+  end
 end
 
 local function open(key, now)

@@ -15,15 +15,16 @@ import (
 
 // A Lease is a held lock, with all of its keys. It is safe for concurrent use.
 type Lease struct {
-	locker  *Locker
-	name    string
-	outer   *Lease // the lease that the request's context ran under
-	ctx     context.Context
-	cancel  context.CancelCauseFunc
-	fences  []fence // fixed once Acquire returns
-	lost    atomic.Pointer[error]
-	once    sync.Once
-	missing bool // the store lacked a claim when it was freed
+	locker   *Locker
+	name     string
+	outer    *Lease // the lease that the request's context ran under
+	ctx      context.Context
+	cancel   context.CancelCauseFunc
+	fences   []fence // fixed once Acquire returns
+	lost     atomic.Pointer[error]
+	once     sync.Once
+	missing  bool // the store lacked a claim when it was freed
+	optional bool // see Request
 
 	mu      sync.Mutex // against Close
 	claims  []Claim    // what the store has, or may have
@@ -153,7 +154,9 @@ func (h *Lease) lose(cause error) {
 	if !h.lost.CompareAndSwap(nil, &err) {
 		return
 	}
-	h.cancel(err)
+	if !h.optional {
+		h.cancel(err)
+	}
 	if tell := h.locker.opts.OnLost; tell != nil {
 		tell(h.name, err)
 	}

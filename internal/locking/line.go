@@ -22,10 +22,16 @@ const (
 	parkedLease = 30 * time.Second
 )
 
+// A lineID has the permits, since waiters with another number may enter in another order.
+type lineID struct {
+	ID
+	permits int
+}
+
 // lines holds this process's waiters for each key, in order of arrival.
 type lines struct {
 	mu    sync.Mutex
-	byKey map[ID][]*turn
+	byKey map[lineID][]*turn
 }
 
 // A turn is one waiter's place in a line. Its channels are nil if it was never parked.
@@ -44,7 +50,7 @@ func (t *turn) parked() bool {
 	}
 }
 
-func (l *lines) join(key ID) *turn {
+func (l *lines) join(key lineID) *turn {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	t := &turn{}
@@ -56,7 +62,7 @@ func (l *lines) join(key ID) *turn {
 }
 
 // leave calls the next parked waiter, if t was polling.
-func (l *lines) leave(key ID, t *turn, outlasted bool) {
+func (l *lines) leave(key lineID, t *turn, outlasted bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	at := slices.Index(l.byKey[key], t)
@@ -73,7 +79,7 @@ func (l *lines) leave(key ID, t *turn, outlasted bool) {
 }
 
 // lapsed has the parked waiters check their claims, after a polling one has lost its own.
-func (l *lines) lapsed(key ID) {
+func (l *lines) lapsed(key lineID) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for _, t := range l.byKey[key] {

@@ -62,7 +62,7 @@ func New(store Store, opts Options) *Locker {
 		opts:     opts,
 		process:  fmt.Sprintf("%.64s/%d/%.16s", url.QueryEscape(host), os.Getpid(), rand.Text()),
 		waiters:  waitroom.New[ID](opts.MaxWaiters),
-		lines:    lines{byKey: map[ID][]*turn{}},
+		lines:    lines{byKey: map[lineID][]*turn{}},
 		stopping: make(chan struct{}),
 		retries:  retry.NewPool(),
 	}

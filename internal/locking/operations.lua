@@ -15,32 +15,54 @@ local function isParkable(c)
   return string.find(c.owner, PROCESS .. PARKED)
 end
 
-local function hasRoom(lock, permits)
-  local strictest = first(lock, 'h')
-  if not strictest then
-    return true
-  end
-  permits = math.min(permits, numberOf(strictest))
-  return permits > 1 and count(lock, 'h') < permits
+local function newToken(lock)
+  lock.token = math.max(lock.token + 1, lock.now)
+  return lock.token
 end
 
--- Gives free permits to the front of the queue; it follows every removal. The
--- claim keeps as much of its expiry as its owner counts on.
-local function handOver(lock)
-  repeat
-    local front = first(lock, 'q')
-    local c = front and find(lock, ownerOf(front))
-    if not c or not hasRoom(lock, c.permits) then
-      return
+-- A claim's token is its place in the order of arrival. Tokens must rise from grant to
+-- grant, so a waiter that has been overtaken gets a new one.
+local function keepTokensRising(lock, c, overtakes)
+  local latest = first(lock, 'o')
+  if latest and c.token < numberOf(latest) then
+    c.token, overtakes = newToken(lock), true
+  end
+  if overtakes then
+    redis.call('ZADD', lock.key, '0', 'o ' .. padded(c.token))
+    if latest then
+      redis.call('ZREM', lock.key, latest)
     end
+  end
+end
+
+-- Returns the earliest waiter whose own number of permits is above the holders, and
+-- whether it overtakes another.
+local function nextWaiter(lock)
+  local front = first(lock, 'q')
+  local c = front and find(lock, ownerOf(front))
+  if not c then
+    return nil
+  end
+  local holders = count(lock, 'h')
+  if holders < c.permits then
+    return c, false
+  end
+  return earliestAbove(lock, holders), true
+end
+
+-- Gives free permits to the waiters; it follows every removal. The claim keeps as
+-- much of its expiry as its owner counts on.
+local function handOver(lock)
+  for c, overtakes in nextWaiter, lock do
     remove(lock, c)
+    keepTokensRising(lock, c, overtakes)
     c.state, c.since, lock.granted = HELD, lock.now, lock.now
     if isParkable(c) then
       c.expiry = math.min(c.expiry, lock.now + QUEUE_LEASE)
     end
     add(lock, c)
     notify(c.owner, c.confirm == '0' and int(c.token) or '')
-  until c.permits == 1
+  end
 end
 
 local function dropLapsed(lock)
@@ -101,16 +123,17 @@ local function acquire(lock, owner, lease, queueLease, permits, maxQueue, confir
   end
   c = {owner = owner, since = lock.now, permits = tonumber(permits), confirm = confirm}
   local ahead = count(lock, 'q')
-  if ahead == 0 and hasRoom(lock, c.permits) then
+  if count(lock, 'h') < c.permits then -- whoever waits has a smaller number
     c.state, c.expiry, lock.granted = HELD, lock.now + tonumber(lease), lock.now
   elseif ahead < tonumber(maxQueue) then
     c.state, c.expiry = QUEUED, lock.now + tonumber(queueLease)
   else
     return place(lock, nil, ahead)
   end
-  -- Grants follow the order of arrival, so one number is both place and token.
-  lock.token = math.max(lock.token + 1, lock.now)
-  c.token = lock.token
+  c.token = newToken(lock)
+  if c.state == HELD and ahead > 0 then
+    keepTokensRising(lock, c, true)
+  end
   add(lock, c)
   return place(lock, c, ahead)
 end

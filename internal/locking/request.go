@@ -19,7 +19,7 @@ const (
 	maxPermits   = 1<<31 - 1
 )
 
-// A Request is a lock.Request, and Labels.
+// A Request is a lock.Request, and what only the engine needs.
 type Request struct {
 	Name string
 	Keys []string
@@ -28,6 +28,8 @@ type Request struct {
 	Labels      []string
 	Permits     int
 	Wait, Lease time.Duration
+	// Optional lets the work go on if the lease is lost. Release still reports that.
+	Optional bool
 }
 
 // Validate returns an [ErrInvalid] or nil.

@@ -33,9 +33,10 @@ type lookahead struct {
 }
 
 type sortedRequest struct {
-	name    string
-	wait    time.Duration
-	targets []target
+	name     string
+	wait     time.Duration
+	targets  []target
+	optional bool
 }
 
 // NewSeries returns an empty Series.
@@ -55,7 +56,7 @@ func (s *Series) Add(req Request) error {
 			s.claims = append(s.claims, claim)
 		}
 	}
-	s.requests = append(s.requests, sortedRequest{name: req.Name, wait: req.Wait, targets: targets})
+	s.requests = append(s.requests, sortedRequest{name: req.Name, wait: req.Wait, targets: targets, optional: req.Optional})
 	return nil
 }
 
@@ -70,6 +71,7 @@ func (s *Series) Next(ctx context.Context) (*Lease, error) {
 		return nil, errClosed
 	}
 	held := newLease(ctx, l, req.name)
+	held.optional = req.optional
 	if l.leases.Track(held); l.leases.Closed() {
 		held.cancel(errClosing)
 	}

@@ -190,7 +190,7 @@ func (c *compiler) finishPlans() {
 		return len(plan.RateLimits) == 0 && plan.Idempotency == nil && len(plan.Locks) == 0 && len(plan.Sheds) == 0
 	})
 	for _, plan := range c.set.plans {
-		slices.SortFunc(plan.Locks, func(a, b *Lock) int { return strings.Compare(a.Name, b.Name) })
+		slices.SortFunc(plan.Locks, compareLocks)
 		slices.SortFunc(plan.Sheds, func(a, b *Shed) int { return strings.Compare(a.Name, b.Name) })
 		c.set.byMethod[plan.FullMethod] = plan
 	}

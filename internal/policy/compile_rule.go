@@ -173,6 +173,10 @@ func (c *ruleCompiler) lock(option *protoguardv1.Lock) *Lock {
 	if option.GetPermits() > math.MaxInt32 {
 		c.mistake("permits", "must be at most %d", math.MaxInt32)
 	}
+	l.OnStoreError = cmp.Or(option.GetOnStoreError(), protoguardv1.OnStoreError_ON_STORE_ERROR_REFUSE)
+	if l.Optional() && l.Permits == 1 {
+		c.mistake("on_store_error", "is for a lock with several permits: without its store, this lock could have two holders")
+	}
 	k, forEach := c.key("key", option.GetKey(), expr.StateKey), c.optional("for_each", option.GetForEach(), expr.StateKeys)
 	l.Rule = c.rule(k, "lock", c.config.LockStores)
 	if l.ForEach {

@@ -1,12 +1,14 @@
 package policy
 
 import (
+	"cmp"
 	"maps"
 	"math"
 	"slices"
 	"time"
 
 	"github.com/protoguard/protoguard/internal/expr"
+	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
 )
 
 // Lock is a compiled protoguard.v1.Lock, with its defaults filled in.
@@ -18,10 +20,24 @@ type Lock struct {
 	// Wait is zero only for "0s": do not wait.
 	Wait  time.Duration
 	Lease time.Duration
+	// OnStoreError is never UNSPECIFIED.
+	OnStoreError protoguardv1.OnStoreError
 
 	// ForEach says that the key's last part is a list.
 	ForEach     bool
 	permitsFrom *expr.Expression
+}
+
+// compareLocks is the one order of all locks. A lock without a key is a pool that all callers
+// share, so a call must not sit in it while it waits behind its own tenant's calls.
+func compareLocks(a, b *Lock) int {
+	keyed := func(l *Lock) int { return min(len(l.KeySource), 1) }
+	return cmp.Or(keyed(b)-keyed(a), cmp.Compare(a.Name, b.Name))
+}
+
+// Optional reports whether calls go on without the lock's store.
+func (l *Lock) Optional() bool {
+	return l.OnStoreError != protoguardv1.OnStoreError_ON_STORE_ERROR_REFUSE
 }
 
 // Resolve returns the lock's permits for the call, from 0 to 2^31-1.

@@ -62,7 +62,7 @@ type Plan struct {
 	RateLimits []*RateLimit
 	// Idempotency is nil if there is none, as on every stream.
 	Idempotency *Idempotency
-	// Locks is sorted by name.
+	// Locks is in the order in which they are taken: those with a key first, and then by name.
 	Locks []*Lock
 	// Reads covers the rules that are decided once for a call: all but those
 	// with EachMessage. With Reads.Request, a stream's rules need its first message.

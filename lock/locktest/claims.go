@@ -46,16 +46,40 @@ func permits(r *rig) {
 	r.expect(3, a, c, d, e)
 }
 
-func strictestPermitsApply(r *rig) {
+func ownPermitsDecide(r *rig) {
 	strict, _ := r.holder(1)
-	a, b := r.waiter(5), r.waiter(5)
-	r.release(strict, true)
-	r.expect(2, a, b)
+	a, _ := r.holder(3)
+	r.acquire(r.claim(2, 0), lock.Absent)
+	b, _ := r.holder(3)
+	r.acquire(r.claim(3, 0), lock.Absent)
+	r.expect(3, strict, a, b)
+}
 
-	c := r.waiter(2)
-	d := r.waiter(5) // would fit, but must not overtake
-	r.release(a, true)
-	r.expect(2, b, c, d)
+// Each free permit goes to the earliest waiter that may have it, with a token above all before.
+func waitersDoNotBlockOthers(r *rig) {
+	a, _ := r.holder(2)
+	b, _ := r.holder(2)
+	one, two := r.waiter(1), r.waiter(2)
+	c, last := r.holder(3)
+	three, alsoTwo, alsoThree := r.waiter(3), r.waiter(2), r.waiter(3)
+	handOver := func(from, to lock.Claim) {
+		r.Helper()
+		r.release(from, true)
+		token := r.renew(to, lock.Held).Token
+		if token <= last {
+			r.Errorf("token %d follows %d", token, last)
+		}
+		last = token
+	}
+	handOver(a, three)
+	handOver(b, alsoThree)
+	r.expect(3, c, three, alsoThree, one, two, alsoTwo)
+	r.release(c, true)
+	handOver(three, two)
+	handOver(alsoThree, alsoTwo)
+	r.release(two, true)
+	handOver(alsoTwo, one)
+	r.expect(1, one)
 }
 
 func repeatedAcquire(r *rig) {

@@ -213,7 +213,7 @@ func TestLocksAreEvaluatedEarlyOnlyWhereThatCannotShow(t *testing.T) {
 
 func TestAWaiterHoldsNoLaterLock(t *testing.T) {
 	t.Parallel()
-	const b = `lock: {name: "b", wait: "1m", lease: "1h"}`
+	const b = `lock: {name: "b", key: "user", wait: "1m", lease: "1h"}`
 	for _, idempotency := range []string{"", tripsKey} {
 		w := startWatched(t, rig.Methods{"Hold": b, "Pay": idempotency + userLock("a") + b + userLock("c")}, nil)
 		holder := w.Go("Hold", &rig.Request{}, "hold", "yes")

@@ -1,4 +1,4 @@
-// Package override keeps operators' changes to rate limits in Redis, and brings
+// Package override keeps operators' changes to rate limits and locks in Redis, and brings
 // them to every replica. docs/formats.md describes the stored format.
 package override
 
@@ -17,6 +17,9 @@ import (
 
 // MaxCount is the largest count that the limiter takes.
 const MaxCount = 1_000_000_000_000_000
+
+// MaxPermits is the most that a lock can have.
+const MaxPermits = 1<<31 - 1
 
 // A Target says which calls an override is for. There is at most one for each.
 type Target struct {
@@ -48,6 +51,8 @@ type Override struct {
 	Shadow bool    `json:"shadow,omitempty"`
 	Off    bool    `json:"off,omitempty"`
 	Note   string  `json:"note,omitempty"`
+	// Permits is for a lock, and comes without Counts, Shadow and Off.
+	Permits *int `json:"permits,omitempty"`
 
 	// ID is the field that holds it. The times are Redis's, and Ends may be zero.
 	ID        string    `json:"-"`
@@ -101,6 +106,8 @@ func (o *Override) Effect() string {
 	switch {
 	case o.Unreadable:
 		return "unreadable"
+	case o.Permits != nil:
+		return fmt.Sprintf("%d at a time", *o.Permits)
 	case o.Off:
 		return "off"
 	case o.Shadow:
@@ -124,7 +131,7 @@ func decode(id, value string) *Override {
 	o.Ends, endsOK = decodeTime(ends)
 	outOfBounds := func(c Count) bool { return c.Count < 0 || c.Count > MaxCount || c.Period == "" && c.PerMillis <= 0 }
 	if !setOK || !endsOK || json.Unmarshal([]byte(body), o) != nil || o.Target.ID() != id ||
-		o.Effect() == "" || slices.ContainsFunc(o.Counts, outOfBounds) {
+		o.Effect() == "" || slices.ContainsFunc(o.Counts, outOfBounds) || o.Permits != nil && (*o.Permits < 0 || *o.Permits > MaxPermits) {
 		return &Override{ID: id, Unreadable: true}
 	}
 	return o

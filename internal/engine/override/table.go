@@ -74,6 +74,18 @@ func (t *Table) For(method, rule string) Set {
 // For returns the override that governs a key of the rule, or nil.
 func (s Set) For(rule, key string) *Override { return cmp.Or(s.ByKey[HashKey(rule, key)], s.Everyone) }
 
+// Permits returns the number that replaces a lock's own for a key, if any.
+func (s Set) Permits(rule, key string) (permits int, overridden bool) {
+	o := s.Everyone
+	if len(s.ByKey) > 0 {
+		o = s.For(rule, key)
+	}
+	if o == nil || o.Permits == nil {
+		return 0, false
+	}
+	return *o.Permits, true
+}
+
 // HasTrials reports whether [Set.TrialFor] can find any.
 func (s Set) HasTrials() bool { return s.promoted != nil }
 

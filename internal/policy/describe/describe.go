@@ -135,10 +135,18 @@ func (w *writer) idempotency(i *policy.Idempotency) []string {
 }
 
 func (w *writer) lock(l *policy.Lock) []string {
-	return []string{
+	facts := []string{
 		w.count(int64(l.Permits), l.PermitsFrom) + " at a time",
 		w.key(&l.Rule),
 		"A call " + waits(l.Wait),
+	}
+	switch l.OnStoreError {
+	case protoguardv1.OnStoreError_ON_STORE_ERROR_LOCAL:
+		return append(facts, "While its store fails, each replica counts its own calls")
+	case protoguardv1.OnStoreError_ON_STORE_ERROR_ALLOW:
+		return append(facts, "While its store fails, calls pass")
+	default:
+		return facts
 	}
 }
 

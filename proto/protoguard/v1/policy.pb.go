@@ -182,12 +182,12 @@ func (Algorithm) EnumDescriptor() ([]byte, []int) {
 	return file_protoguard_v1_policy_proto_rawDescGZIP(), []int{1}
 }
 
-// What a rate limit does while its store is failing.
+// What a rate limit or a lock does while its store is failing.
 type OnStoreError int32
 
 const (
-	// ON_STORE_ERROR_REFUSE for a rule with calendar, resets_at or metered, and
-	// ON_STORE_ERROR_LOCAL for any other.
+	// ON_STORE_ERROR_REFUSE for a lock and for a rule with calendar, resets_at or
+	// metered, and ON_STORE_ERROR_LOCAL for any other.
 	OnStoreError_ON_STORE_ERROR_UNSPECIFIED OnStoreError = 0
 	// Each server process applies the limits by itself, from the usage that it last
 	// saw. If the store is up but overloaded, calls fail with UNAVAILABLE.
@@ -1112,7 +1112,8 @@ func (x *Idempotency) GetOnReject() string {
 	return ""
 }
 
-// Keeps calls from running at the same time, across all replicas.
+// Keeps calls from running at the same time, across all replicas. A call takes
+// its locks that have a key or for_each first, and within each group by name.
 //
 //	lock: {name: "account", for_each: "[request.from, request.to]"}
 //	lock: {name: "exports", key: "user", permits: 4, wait: "0s"}
@@ -1133,7 +1134,7 @@ type Lock struct {
 	Permits uint32 `protobuf:"varint,4,opt,name=permits,proto3" json:"permits,omitempty"`
 	// Expression, integer, in place of permits: "vars.plan == 'pro' ? 20 : 2". A
 	// call for which it is 0 or negative is refused at once. Where the calls on
-	// one lock differ, the smallest among the holders and the newcomer applies.
+	// one lock differ, each enters while the holders are fewer than its own number.
 	PermitsFrom string `protobuf:"bytes,12,opt,name=permits_from,json=permitsFrom,proto3" json:"permits_from,omitempty"`
 	// Duration. How long a call queues for the lock, in order of arrival. Default
 	// 10s; "0s" does not wait.
@@ -1150,7 +1151,11 @@ type Lock struct {
 	// Where the lock lives. See RateLimit.store.
 	Store string `protobuf:"bytes,10,opt,name=store,proto3" json:"store,omitempty"`
 	// See RateLimit.on_reject.
-	OnReject      string `protobuf:"bytes,11,opt,name=on_reject,json=onReject,proto3" json:"on_reject,omitempty"`
+	OnReject string `protobuf:"bytes,11,opt,name=on_reject,json=onReject,proto3" json:"on_reject,omitempty"`
+	// For a lock with several permits or permits_from: what happens to calls while
+	// the store is failing. Default: they are refused. With LOCAL or ALLOW, a running
+	// call is not cancelled when it loses its lease either.
+	OnStoreError  OnStoreError `protobuf:"varint,13,opt,name=on_store_error,json=onStoreError,proto3,enum=protoguard.v1.OnStoreError" json:"on_store_error,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1267,6 +1272,13 @@ func (x *Lock) GetOnReject() string {
 		return x.OnReject
 	}
 	return ""
+}
+
+func (x *Lock) GetOnStoreError() OnStoreError {
+	if x != nil {
+		return x.OnStoreError
+	}
+	return OnStoreError_ON_STORE_ERROR_UNSPECIFIED
 }
 
 // Keeps a slow back end alive. Each replica finds, from its handlers' own times,
@@ -1550,7 +1562,7 @@ const file_protoguard_v1_policy_proto_rawDesc = "" +
 	"\x05allow\x18\f \x03(\v2\x14.protoguard.v1.AllowR\x05allow\x12\x18\n" +
 	"\amessage\x18\r \x01(\tR\amessage\x12\x14\n" +
 	"\x05store\x18\x0e \x01(\tR\x05store\x12\x1b\n" +
-	"\ton_reject\x18\x0f \x01(\tR\bonReject\"\xbb\x02\n" +
+	"\ton_reject\x18\x0f \x01(\tR\bonReject\"\xfe\x02\n" +
 	"\x04Lock\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x10\n" +
 	"\x03key\x18\x02 \x03(\tR\x03key\x12\x19\n" +
@@ -1564,7 +1576,8 @@ const file_protoguard_v1_policy_proto_rawDesc = "" +
 	"\amessage\x18\t \x01(\tR\amessage\x12\x14\n" +
 	"\x05store\x18\n" +
 	" \x01(\tR\x05store\x12\x1b\n" +
-	"\ton_reject\x18\v \x01(\tR\bonReject\"\x8f\x02\n" +
+	"\ton_reject\x18\v \x01(\tR\bonReject\x12A\n" +
+	"\x0eon_store_error\x18\r \x01(\x0e2\x1b.protoguard.v1.OnStoreErrorR\fonStoreError\"\x8f\x02\n" +
 	"\x04Shed\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1a\n" +
 	"\bpriority\x18\x02 \x01(\tR\bpriority\x12\x10\n" +
@@ -1644,18 +1657,19 @@ var file_protoguard_v1_policy_proto_depIdxs = []int32{
 	6,  // 10: protoguard.v1.Limit.allow:type_name -> protoguard.v1.Allow
 	6,  // 11: protoguard.v1.Idempotency.allow:type_name -> protoguard.v1.Allow
 	6,  // 12: protoguard.v1.Lock.allow:type_name -> protoguard.v1.Allow
-	6,  // 13: protoguard.v1.Shed.allow:type_name -> protoguard.v1.Allow
-	11, // 14: protoguard.v1.file:extendee -> google.protobuf.FileOptions
-	12, // 15: protoguard.v1.service:extendee -> google.protobuf.ServiceOptions
-	13, // 16: protoguard.v1.method:extendee -> google.protobuf.MethodOptions
-	3,  // 17: protoguard.v1.file:type_name -> protoguard.v1.Policy
-	3,  // 18: protoguard.v1.service:type_name -> protoguard.v1.Policy
-	3,  // 19: protoguard.v1.method:type_name -> protoguard.v1.Policy
-	20, // [20:20] is the sub-list for method output_type
-	20, // [20:20] is the sub-list for method input_type
-	17, // [17:20] is the sub-list for extension type_name
-	14, // [14:17] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	2,  // 13: protoguard.v1.Lock.on_store_error:type_name -> protoguard.v1.OnStoreError
+	6,  // 14: protoguard.v1.Shed.allow:type_name -> protoguard.v1.Allow
+	11, // 15: protoguard.v1.file:extendee -> google.protobuf.FileOptions
+	12, // 16: protoguard.v1.service:extendee -> google.protobuf.ServiceOptions
+	13, // 17: protoguard.v1.method:extendee -> google.protobuf.MethodOptions
+	3,  // 18: protoguard.v1.file:type_name -> protoguard.v1.Policy
+	3,  // 19: protoguard.v1.service:type_name -> protoguard.v1.Policy
+	3,  // 20: protoguard.v1.method:type_name -> protoguard.v1.Policy
+	21, // [21:21] is the sub-list for method output_type
+	21, // [21:21] is the sub-list for method input_type
+	18, // [18:21] is the sub-list for extension type_name
+	15, // [15:18] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_protoguard_v1_policy_proto_init() }
