@@ -2,6 +2,7 @@ package interceptor_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 	"sync/atomic"
@@ -349,6 +350,12 @@ func TestOnlyRealWorkIsEvidence(t *testing.T) {
 		"a rate limit's queue": {rpc(unary, rule+`rate_limit: {name: "r" limit: {count: 50 per: "1s"} algorithm: ALGORITHM_LEAKY_BUCKET wait: "10s"}`),
 			func(ctx context.Context, guard *interceptor.Guard, _ int) error {
 				return unaryCall(context.WithoutCancel(ctx), guard, &request{}, brief)
+			}},
+		"a Spend's queue": {rpc(unary, rule+`rate_limit: {name: "r" key: "request.n" limit: {count: 500 per: "1s" burst: 1000} algorithm: ALGORITHM_TOKEN_BUCKET metered: true wait: "1m"}`),
+			func(ctx context.Context, guard *interceptor.Guard, i int) error {
+				return unaryCall(context.WithoutCancel(ctx), guard, &request{N: int64(i)}, func(ctx context.Context) error {
+					return errors.Join(interceptor.Spend(ctx, "r", 1000), interceptor.Spend(ctx, "r", int64(i)))
+				})
 			}},
 		"cancelled calls": {rpc(unary, rule), func(ctx context.Context, guard *interceptor.Guard, i int) error {
 			ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))

@@ -156,6 +156,9 @@ func draw(ctx context.Context, all []spending) (*call, error) {
 		}
 	}
 	if d != nil {
+		if d.Waited > 0 {
+			discardTimes(ctx)
+		}
 		if c, refusal := reserved(all, d); refusal != nil {
 			return c, refusal
 		}

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"context"
 	"errors"
 	"math/rand/v2"
 	"sync/atomic"
@@ -40,6 +41,8 @@ type shedding struct {
 	slots []slot // never moved, since the Shedders point into it
 	space [1]slot
 	left  atomic.Bool
+	// discarded says that the handler has waited in a queue of the guard's.
+	discarded atomic.Bool
 
 	// These are set only for a stream.
 	opened time.Time
@@ -194,7 +197,19 @@ func (c *call) leaveSlots(r *Reply) {
 	}
 }
 
+// discardTimes makes the calls around ctx no evidence.
+func discardTimes(ctx context.Context) {
+	for c, _ := callIn(ctx); c != nil; c, _ = callIn(c.Context) {
+		if c.shedding != nil {
+			c.shedding.discarded.Store(true)
+		}
+	}
+}
+
 func (c *call) outcomeOf(r *Reply) shed.Outcome {
+	if c.shedding.discarded.Load() {
+		return shed.Unknown
+	}
 	left := time.Hour
 	if deadline, ok := c.Deadline(); ok {
 		left = time.Until(deadline)
