@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"os"
 	"os/signal"
+	"runtime"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -18,6 +19,13 @@ import (
 	"github.com/protoguard/protoguard/internal/engine"
 	"github.com/protoguard/protoguard/internal/transport/clientip"
 	"github.com/protoguard/protoguard/internal/transport/proxy"
+)
+
+const (
+	workers = 512
+	// A proxy keeps little and allocates much, so Go would collect its garbage dozens of times a second.
+	// Ballast is memory that counts as alive but is never touched. It lets that much more garbage gather.
+	ballastSize = 32 << 20
 )
 
 type serveCommand struct {
@@ -44,6 +52,9 @@ func (*serveCommand) Help() string {
 func (c *serveCommand) Run(s *session) error {
 	ctx, restoreSignals := signal.NotifyContext(s.ctx, syscall.SIGTERM, os.Interrupt)
 	defer restoreSignals()
+	if os.Getenv("GOGC")+os.Getenv("GOMEMLIMIT") == "" {
+		defer runtime.KeepAlive(make([]byte, ballastSize))
+	}
 	logging := &slog.HandlerOptions{ReplaceAttr: logInFlags}
 	logger := slog.New(slog.NewTextHandler(os.Stderr, logging))
 	if s.JSON {
@@ -111,7 +122,7 @@ func (c *serveCommand) Run(s *session) error {
 func (c *serveCommand) proxyConfig(s *session, logger *slog.Logger) (config proxy.Config, err error) {
 	config = proxy.Config{
 		UserHeader: strings.ToLower(strings.TrimSpace(c.UserHeader)), IdentityTimeout: s.Timeout,
-		MaxMessageSize: c.MaxMessageSize, MaxStreams: c.MaxStreams, Logger: logger,
+		MaxMessageSize: c.MaxMessageSize, MaxStreams: c.MaxStreams, Workers: workers, Logger: logger,
 	}
 	if config.TrustedProxies, err = parseProxies(c.TrustedProxy); err != nil {
 		return config, err

@@ -191,6 +191,7 @@ func awaitExit(t *testing.T, p *proxytest.Proxy) {
 
 // The upstream allows a connection as few streams as some servers do.
 func TestMemoryIsFlatOverManyOpenStreams(t *testing.T) {
+	t.Setenv("GOGC", "100") // so that the proxy has no ballast
 	streams := expect.Rounds(2000, 10000)
 	u := newUpstream(t, grpc.MaxConcurrentStreams(100))
 	policy := proxytest.File(t, "policy.txtpb", []byte(`entry { selector: "*" policy { rate_limit { name: "r" each_message: true limit { count: 1000000 per: "1h" } } } }`))

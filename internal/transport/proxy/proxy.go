@@ -67,6 +67,9 @@ type Config struct {
 	// TLS is for callers, and nil for plain text.
 	TLS                        credentials.TransportCredentials
 	MaxMessageSize, MaxStreams int
+	// Workers is how many goroutines are kept for calls, so that each need not grow a new stack.
+	// A call that finds them all busy gets its own.
+	Workers uint32
 
 	Logger *slog.Logger
 	Meters metric.MeterProvider
@@ -105,6 +108,7 @@ func New(guard Guard, c Config) (_ *Proxy, err error) {
 		grpc.UnknownServiceHandler(p.handle),
 		grpc.ForceServerCodecV2(codec{}),
 		grpc.MaxRecvMsgSize(c.MaxMessageSize),
+		grpc.NumStreamWorkers(c.Workers),
 		grpc.MaxHeaderListSize(maxHeaderSize),
 		grpc.StaticStreamWindowSize(streamWindow),
 		grpc.StaticConnWindowSize(connectionWindow),
