@@ -4,10 +4,12 @@ import (
 	"context"
 	"net"
 	"testing"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/peer"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/protoguard/protoguard/interceptor"
 	"github.com/protoguard/protoguard/internal/testing/expect"
@@ -64,5 +66,22 @@ func benchmark(b *testing.B, call func()) {
 	b.ReportAllocs()
 	for b.Loop() {
 		call()
+	}
+}
+
+func BenchmarkShed(b *testing.B) {
+	for name, fields := range map[string]string{"bare": "", "expressions": `priority: "vars.plan == 'pro' ? 1 : 0" key: "vars.tenant"`} {
+		b.Run(name, func(b *testing.B) {
+			pro := func(context.Context, proto.Message) (string, error) { return "pro", nil }
+			guard, err := interceptor.New(interceptor.WithVar("plan", pro), interceptor.WithVar("tenant", pro),
+				interceptor.WithFiles(compile(b, rpc(unary, `shed: {name: "gpu" `+fields+`}`))))
+			expect.NoError(b, err)
+			defer guard.Close()
+			ctx, cancel := context.WithTimeout(b.Context(), time.Hour)
+			defer cancel()
+			intercept, info, req := guard.UnaryServerInterceptor(), &grpc.UnaryServerInfo{FullMethod: "/test.v1.S/Call"}, &request{}
+			handler := func(context.Context, any) (any, error) { return req, nil }
+			benchmark(b, func() { _, _ = intercept(ctx, req, info, handler) })
+		})
 	}
 }

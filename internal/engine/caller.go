@@ -150,6 +150,9 @@ func (c *call) varFor(name string, request proto.Message) (string, error) {
 		request = c.method.input.New().Interface()
 	}
 	value, err := c.method.engine.config.Vars[name](c.transport.WithHeaders(c.Context), request)
+	if c.caller.vars == nil {
+		c.caller.vars = make([]variable, 0, len(c.method.Vars))
+	}
 	c.caller.vars = append(c.caller.vars, variable{name, value, err})
 	return value, err
 }

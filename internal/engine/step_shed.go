@@ -210,14 +210,10 @@ func (c *call) outcomeOf(r *Reply) shed.Outcome {
 	if c.shedding.discarded.Load() {
 		return shed.Unknown
 	}
-	left := time.Hour
-	if deadline, ok := c.Deadline(); ok {
-		left = time.Until(deadline)
-	}
 	// A client that reaches its deadline cancels the call, and that may come just before our own timer.
 	const timerSkew = 10 * time.Millisecond
 	cancelled := c.Err() != nil
-	if left <= 0 || cancelled && left < timerSkew {
+	if deadline, ok := c.Deadline(); ok && cancelled && time.Until(deadline) < timerSkew {
 		return shed.Late
 	}
 	switch status, _ := c.statusOf(r.Err); {

@@ -22,6 +22,7 @@ const (
 	fromStatusMessage
 	fromEqual
 	fromNotEqual
+	fromChoice
 	fromList
 )
 
@@ -35,7 +36,7 @@ type direct struct {
 	name string
 	// path leads from the request or the response to a field.
 	path []protoreflect.FieldDescriptor
-	// operands holds a comparison's sides, or a list's elements.
+	// operands holds a comparison's sides, a choice's condition and values, or a list's elements.
 	operands []*direct
 }
 
@@ -73,6 +74,15 @@ func (d *direct) value(e *Expression, call Call) (protoreflect.Value, error) {
 	case fromEqual, fromNotEqual:
 		equal, err := d.equal(e, call)
 		return protoreflect.ValueOfBool(equal == (d.source == fromEqual)), err
+	case fromChoice:
+		holds, err := d.operands[0].value(e, call)
+		if err != nil {
+			return holds, err
+		}
+		if holds.Bool() {
+			return d.operands[1].value(e, call)
+		}
+		return d.operands[2].value(e, call)
 	default:
 		return d.constant, nil
 	}

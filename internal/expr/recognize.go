@@ -54,6 +54,9 @@ func (r recognizer) value(e ast.Expr) *direct {
 	case ast.SelectKind:
 		return r.field(e.AsSelect())
 	case ast.CallKind:
+		if e.AsCall().FunctionName() == operators.Conditional {
+			return r.choice(e.AsCall().Args())
+		}
 		return r.comparison(e.AsCall())
 	default:
 		return nil
@@ -143,6 +146,22 @@ func (r recognizer) comparison(call ast.CallExpr) *direct {
 	for _, side := range call.Args() {
 		kind, operand := r.checked.GetType(side.ID()).Kind(), r.value(side)
 		if operand == nil || kind != types.StringKind && kind != types.IntKind {
+			return nil
+		}
+		d.operands = append(d.operands, operand)
+	}
+	return d
+}
+
+// choice finds a choice among integer constants, as in "vars.plan == 'pro' ? 10 : 1".
+func (r recognizer) choice(args []ast.Expr) *direct {
+	d := &direct{source: fromChoice, kind: protoreflect.Int64Kind}
+	for i, arg := range args {
+		operand := r.value(arg)
+		switch {
+		case operand == nil, i == 0 && r.checked.GetType(arg.ID()).Kind() != types.BoolKind:
+			return nil
+		case i > 0 && operand.source != fromChoice && (operand.source != fromConstant || operand.kind != d.kind):
 			return nil
 		}
 		d.operands = append(d.operands, operand)

@@ -52,12 +52,13 @@ func TestDirectEvaluationEqualsCEL(t *testing.T) {
 			request.blob request.f32 request.f64 request.plan request.address request.address.city request.address.next.zip
 			request.ids request.numbers request.addresses request.labels request.by_zip request.plans request.note request.phone
 			request.post.city client_ip user .user metadata["X-Key"] metadata.other vars.plan vars["plan"] "text" b"x" 1 -1 2u 0.5 true
-			NOT_FOUND Plan.PLAN_PRO [] [request.from,client_ip,request.numbers] request.from==request.to`),
+			NOT_FOUND Plan.PLAN_PRO [] [request.from,client_ip,request.numbers] request.from==request.to request.flag?1:2`),
 			func(p *policy.Plan, c *call) string { return show(p.RateLimits[0].Key(c)) }},
 		{limit("count_if: %q"), strings.Fields(`request.flag response.sent false status.code==UNAUTHENTICATED status.code!=OK
 			status.message=="no" user!="" request.plan==Plan.PLAN_PRO request.i32==request.i64 client_ip=="2001:db8::1"`),
 			func(p *policy.Plan, c *call) string { return show(p.RateLimits[0].FinalCost(c, 1)) }},
-		{limit("final_cost: %q"), strings.Fields(`response.used response.delta request.u32 request.plan status.code 3`),
+		{limit("final_cost: %q"), strings.Fields(`response.used response.delta request.u32 request.plan status.code 3
+			vars.plan=="pro"?1:0 response.sent?-1:user!=""?Plan.PLAN_PRO:7`),
 			func(p *policy.Plan, c *call) string { return show(p.RateLimits[0].FinalCost(c, 1)) }},
 		{`lock: {name: "l%%d" key: "user" for_each: %q}`, strings.Fields(`request.ids request.numbers request.addresses request.plans
 			[request.from,request.to] [client_ip] []`),

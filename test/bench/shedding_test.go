@@ -25,7 +25,7 @@ import (
 	"github.com/protoguard/protoguard/interceptor"
 )
 
-var steadyFor = flag.Duration("steady", time.Minute, "length of the steady overload in BenchmarkShedding")
+var steadyFor = flag.Duration("steady", 2*time.Minute, "length of the steady overload in BenchmarkShedding")
 
 const (
 	sheddingPage  = "../../docs/shedding.md"
@@ -112,7 +112,7 @@ func playAll(b *testing.B, s story) []outcomes {
 
 func percent(share float64) string { return fmt.Sprintf("%.1f%%", min(100*share, 100)) }
 
-// BenchmarkShedding takes about five minutes. With -write it fills the table and draws the picture of docs/shedding.md.
+// BenchmarkShedding takes about six minutes. With -write it fills the table and draws the picture of docs/shedding.md.
 func BenchmarkShedding(b *testing.B) {
 	var table strings.Builder
 	row := func(title string, cell func(i int) string) {

@@ -39,13 +39,13 @@ func (s *shape) learn(t *tally) {
 }
 
 // join adds a call, and closes the cohort once it has enough of them.
-func (c *cohort) join(now time.Duration, limit int, s shape) {
+func (c *cohort) join(now time.Duration, least int, s shape) {
 	if c.members == 0 {
 		c.began = now
 	}
 	c.members, c.alive, c.aliveSince = c.members+1, c.alive+1, c.aliveSince+now-c.began
 	age := now - c.began
-	enough := float64(c.members) >= max(c.variety(s)/(precision*precision), float64(limit)) || age >= max(longestIntake, seconds(4*s.long))
+	enough := float64(c.members) >= max(c.variety(s)/(precision*precision), float64(least)) || age >= max(longestIntake, seconds(4*s.long))
 	if enough && c.members >= fewestCalls && age >= shortestWindow {
 		c.full, c.closed = true, now
 	}

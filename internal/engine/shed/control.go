@@ -10,7 +10,7 @@ const (
 	Unlimited = math.MaxInt32
 	// headroom is how far the limit lies above the capacity. The back end is then never idle, and
 	// a rise in its capacity shows.
-	headroom = 1.25
+	headroom = 1.17
 	// probeDepth is how far below the capacity a probe runs.
 	probeDepth = 0.75
 	// plunge is the most by which one step divides the limit.
@@ -48,6 +48,8 @@ type control struct {
 	shape  shape
 
 	capacity, base float64
+	// margin is the relative error of the base.
+	margin float64
 	// probedCapacity is what the latest probe found.
 	probedCapacity float64
 	// above is what the running probe is compared with.
@@ -75,7 +77,11 @@ func (c *control) started(now time.Duration, running int) (cohort uint64) {
 	if c.cohort.full || running > c.limit {
 		return 0
 	}
-	c.cohort.join(now, c.limit, c.shape)
+	least := c.limit
+	if c.phase == holding && c.roomy == 0 { // the first calls under a raised limit find the back end idle
+		least *= 2
+	}
+	c.cohort.join(now, least, c.shape)
 	return c.cohort.id
 }
 
@@ -177,7 +183,8 @@ func (c *control) endProbe(now time.Duration) {
 		cost = (cost + c.base) / 2
 	}
 	// A base that is too low starves the back end, and one that is too high only adds a little delay.
-	cost *= 1 + min(noise, 0.25)/2
+	c.margin = min(c.cohort.noise(shape{}), 0.25)
+	cost *= 1 + c.margin/2
 	c.base, c.onset.usualLate = cost, min(c.cohort.lateShare(), 0.6)
 	c.capacity = min(c.above.running*min(cost/c.above.cost, 1), 4*limit)
 	if c.cohort.lateShare() >= hopelessShare {
@@ -186,7 +193,7 @@ func (c *control) endProbe(now time.Duration) {
 	c.capacity = max(c.capacity, limit)
 	c.phase, c.probedCapacity, c.roomy = holding, c.capacity, 0
 	c.nextProbe = now + probePause*(now-max(c.cohort.began, c.probeBegan))
-	c.hold(noise)
+	c.hold()
 }
 
 // adjust follows the capacity between probes, and starts one when the base is in doubt.
@@ -194,7 +201,7 @@ func (c *control) adjust(now time.Duration) {
 	limit, cost, noise := float64(c.limit), c.cohort.cost(), c.cohort.noise(c.shape)
 	slowdown, doubt := cost/c.base, 1.2+2*noise
 	capacity := limit / max(slowdown, 1)
-	crowded := slowdown > 1.1
+	crowded := slowdown > 1.07
 	switch {
 	case !c.cohort.pressed:
 		c.setLimit(limit)
@@ -203,7 +210,7 @@ func (c *control) adjust(now time.Duration) {
 	case slowdown < 1/doubt: // the base is at most this, and the next crowd starts a probe
 		c.base, c.nextProbe = cost, now
 		c.capacity = max(c.capacity, limit/headroom)
-		c.hold(noise)
+		c.hold()
 	case capacity < c.capacity/doubt && c.roomy == 0, crowded && (now >= c.nextProbe || capacity > c.probedCapacity*doubt):
 		if capacity > c.capacity/doubt { // one cohort is noisier than the estimate
 			cost = math.Sqrt(cost * c.base * limit / c.capacity)
@@ -212,20 +219,20 @@ func (c *control) adjust(now time.Duration) {
 	case crowded:
 		c.roomy = 0
 		c.capacity += (capacity - c.capacity) / (1 + 15*noise)
-		c.hold(noise)
+		c.hold()
 	default:
 		c.capacity += (capacity - c.capacity) / (1 + 15*noise)
 		if c.roomy++; c.roomy > 1 {
 			c.capacity = 1.5 * capacity
 		}
-		c.hold(noise)
+		c.hold()
 	}
 }
 
 // hold sets the limit from the capacity, and errs upward where that is uncertain.
-func (c *control) hold(noise float64) {
+func (c *control) hold() {
 	c.capacity = min(c.capacity, float64(c.most))
-	c.setLimit(max(math.Round(c.capacity*(headroom+min(noise, 0.25))), math.Round(c.capacity)+1))
+	c.setLimit(max(math.Round(c.capacity*(headroom+1.5*c.margin)), math.Round(c.capacity)+1))
 }
 
 // setLimit also begins a new cohort.
