@@ -138,7 +138,9 @@ func (c *call) run(admission []*rate.Limit, handler func(context.Context) Reply)
 		return *replay
 	}
 	started = true
-	c.chargeQuotas()
+	if !c.mayNotArrive() {
+		c.chargeQuotas()
+	}
 	c.startTiming()
 	r = handler(c.handlerCtx) // 5
 	if started = c.noteDelivery(&r); !started {

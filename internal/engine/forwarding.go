@@ -46,6 +46,15 @@ func (c *call) forwarding() (*Forwarding, bool) {
 	return f, ok
 }
 
+// mayNotArrive reports whether the call's quotas must stay reserved, since its upstream may never get it.
+func (c *call) mayNotArrive() bool {
+	if !c.method.refusesAfterLimits() { // they are plain charges then, which can be cancelled
+		return false
+	}
+	_, forwarded := c.forwarding()
+	return forwarded
+}
+
 // noteDelivery adds the proxy's knowledge to the handler's reply. If the upstream never got the
 // call, it gives back all charges and returns false.
 func (c *call) noteDelivery(r *Reply) (delivered bool) {
@@ -83,6 +92,7 @@ func (c *call) awaitAnswers() {
 // given back. It must not run once the stream's handler has returned.
 func ChargeOpening(ctx context.Context) {
 	if c, _ := callIn(ctx); c != nil {
+		c.chargeQuotas()
 		c.chargeOpening()
 	}
 }

@@ -19,11 +19,13 @@ import (
 	"github.com/protoguard/protoguard/internal/testing/rig"
 )
 
-// everyCharge has one unit of each kind of limit, and a lock.
-const everyCharge = oneAnHour + `
-	rate_limit: {name: "outcome" count_if: "status.code != NOT_FOUND" limit: {count: 1 per: "1h"} wait: "0s"}
+const lockedQuota = `
 	rate_limit: {name: "quota" limit: {count: 1 calendar: CALENDAR_YEAR}}
 	lock: {name: "l" key: "method" wait: "0s"}`
+
+// everyCharge has one unit of each kind of limit, and a lock.
+const everyCharge = oneAnHour + lockedQuota + `
+	rate_limit: {name: "outcome" count_if: "status.code != NOT_FOUND" limit: {count: 1 per: "1h"} wait: "0s"}`
 
 func TestACallThatFindsNoUpstreamIsFree(t *testing.T) {
 	t.Parallel()
@@ -31,13 +33,16 @@ func TestACallThatFindsNoUpstreamIsFree(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			addr := proctest.Address(proctest.Port(t))
 			p := proxytest.Start(t, binary, append(flags, "--upstream", addr,
-				"--image", image(t, rig.Methods{"Pay": everyCharge + anonymous, "Get": oneAnHour, "Stream": everyCharge, "StreamPlain": oneAnHour}))...)
+				"--image", image(t, rig.Methods{"Pay": everyCharge + anonymous, "Get": oneAnHour, "Stream": everyCharge, "StreamPlain": oneAnHour,
+					"Quota": lockedQuota, "PayQuota": lockedQuota + anonymous, "StreamQuota": lockedQuota}))...)
 			c := rig.Dial(t, p.Addr)
 			callAll := func(outcome string) {
 				t.Helper()
 				c.Call("Pay", &request{}, key, "k").Is(outcome)
 				c.Call("Get", &request{}).Is(outcome)
-				for _, method := range []string{"Stream", "StreamPlain"} {
+				c.Call("Quota", &request{}).Is(outcome)
+				c.Call("PayQuota", &request{}, key, outcome).Is(outcome)
+				for _, method := range []string{"Stream", "StreamPlain", "StreamQuota"} {
 					r, _ := c.Stream(t.Context(), method, &request{}, 9)
 					r.Is(outcome)
 				}
@@ -46,7 +51,7 @@ func TestACallThatFindsNoUpstreamIsFree(t *testing.T) {
 			callAll("Unavailable")
 			_, err := p.Get("/readyz")
 			contains(t, err.Error(), "503", "upstream")
-			expect.Equal(t, "failures", p.Metric(`protoguard_proxy_upstream_failures_total{outcome="not_delivered"}`), 8)
+			expect.Equal(t, "failures", p.Metric(`protoguard_proxy_upstream_failures_total{outcome="not_delivered"}`), 14)
 			message := finish(open(t, t.Context(), c.Conn, "/free.S/M")).Message()
 			expect.Equal(t, "the caller learns the upstream's address", strings.Contains(message, addr), false)
 
