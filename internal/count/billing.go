@@ -93,10 +93,23 @@ type Statement struct {
 	Overage int64
 	// Used is the key's final use in the period, and Included what its count and its grants come to.
 	Used, Included int64
+	// Room is how much more could become final without overage, under Count.
+	Room, Count int64
 	// Unrecorded is the part of Used that the ledger does not have under this Period.
 	Unrecorded int64
 	// Checkpoint is set for a key that is in a ledger. Its store fills in the value.
 	Checkpoint Checkpoint
+}
+
+// OverageOf works out how many of some units are overage, where the store cannot be asked. They
+// are the last of total, which came after the statement. What other replicas have used since is
+// unknown, so the result may be too low.
+func (st *Statement) OverageOf(rule *Rule, period Period, units, total int64) int64 {
+	l := &rule.Limits[rule.Longest()]
+	if l.Overage == 0 || l.Exempt || period != st.Period || period.End == 0 {
+		return 0
+	}
+	return min(max(total-max(st.Room+max(l.Count-st.Count, 0), 0), 0), units)
 }
 
 // wantsStatement reports whether anyone reads the operation's statement.
@@ -113,6 +126,7 @@ func (s *State) itemize(op *Op) {
 	c := &s.counters[i]
 	op.Statement = &Statement{Overage: op.overage, Used: c.committed(), Included: op.Rule.Limits[i].Count}
 	st := op.Statement
+	st.Room, st.Count = s.included(op.Rule, i)-st.Used, op.Rule.Limits[i].Count
 	if c.period != 0 && !op.Rule.Limits[i].Exempt {
 		st.Period.End = c.ends
 	}

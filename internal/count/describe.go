@@ -76,6 +76,7 @@ const beforeAll = math.MinInt64
 
 // Describe fills in the operation's usage, as of its start if it was charged.
 func (s *State) Describe(op *Op) {
+	op.Rule = s.upToDate(op.Rule)
 	rule, from, onHold := op.Rule, s.Now, s.onHold()
 	if op.Hold != nil {
 		op.Hold.View = s.viewOf(rule, op.Hold.Owner)
@@ -149,6 +150,7 @@ func (s *State) Inspect(op *Op, clock int64) {
 		op = &Op{Rule: s.withSeenCounts(op.Rule), Request: op.Request, Outcome: op.Outcome}
 	}
 	s.refresh(op.Rule, now, true)
+	op.Rule = s.upToDate(op.Rule)
 	bannedUntil := s.bannedUntil
 	s.evaluate(op)
 	if s.bannedUntil != bannedUntil { // an inspection begins no ban

@@ -28,6 +28,8 @@ type grantSums struct {
 	// formerRoom is what the period before had left without the lasting grants. Those pay for
 	// any more that a meter reports after the period's end.
 	formerRoom int64
+	// owed is what a wallet was overdrawn by at the end of earlier periods.
+	owed int64
 
 	periodEnd, formerEnd int64
 	// endsAt is when the ending grants do. Unlike periodEnd, it does not move forward for
@@ -37,12 +39,12 @@ type grantSums struct {
 	lotsDue int64
 }
 
-// fields lists them in the stored order, with when the key expires. The script copies the last four.
-func (g *grants) fields(expires *int64) [17]*int64 {
+// fields lists them in the stored order, with when the key expires. The script copies the last five.
+func (g *grants) fields(expires *int64) [18]*int64 {
 	return [...]*int64{
 		&g.ending, &g.lasting, &g.drawnEnding, &g.drawnLasting, &g.overdrawn, &g.heldDrawn, &g.used, &g.countPlusOne,
 		&g.periodEnd, &g.undecided, &g.late, &g.lotsDue, expires,
-		&g.formerDrawn, &g.formerRoom, &g.formerEnd, &g.endsAt,
+		&g.formerDrawn, &g.formerRoom, &g.formerEnd, &g.endsAt, &g.owed,
 	}
 }
 
@@ -84,7 +86,7 @@ func (g *grants) total() int64 { return g.left() + g.drawnEnding + g.drawnLastin
 // grantsExpiry is until when the key must be kept for its grants.
 func (s *State) grantsExpiry() int64 {
 	g := s.grants
-	if g.unspent()+g.formerDrawn > 0 {
+	if g.unspent()+g.formerDrawn+g.owed > 0 {
 		return s.at + MaxSpan.Microseconds()
 	}
 	billed := len(s.counters) == 0 // after a reset, nothing tells
@@ -134,6 +136,7 @@ func (s *State) updateGrants(rule *Rule) {
 			g.shareOut(s.at)
 			g.formerRoom = max(g.countPlusOne-1+g.drawnEnding+g.drawnLasting-g.used, 0) + g.ending
 			g.formerDrawn, g.formerEnd = min(g.drawnLasting, g.heldDrawn), g.periodEnd
+			g.owed = min(g.owed+g.overdrawn*bit(g.isWallet()), MaxUnits)
 			g.drawnEnding, g.drawnLasting, g.overdrawn, g.undecided, g.periodEnd = 0, 0, 0, 0, 0
 			if g.formerDrawn == 0 {
 				g.dropUsedLots()
@@ -160,9 +163,23 @@ func (s *State) updateGrants(rule *Rule) {
 	}
 	g.used = min(c.used, MaxUnits)
 	g.heldDrawn = min(g.heldDrawn, g.drawnEnding+g.drawnLasting, c.reserved())
-	if s.Changed = s.Changed || g.grantSums != before; g.total() == 0 {
+	if s.Changed = s.Changed || g.grantSums != before; g.total()+g.owed+g.overdrawn*bit(g.isWallet()) == 0 {
 		s.grants, s.Changed = nil, true
 	}
+}
+
+// isWallet reports whether the count is zero, so that all use is prepaid.
+func (g *grants) isWallet() bool { return g.countPlusOne == 1 }
+
+// payDebts lets a new grant pay for what a wallet was overdrawn by. On a plan, use beyond the
+// count is billed with the period, so a grant does not pay for it.
+func (g *grants) payDebts() {
+	var paid int64
+	g.owed -= move(&g.ending, &paid, g.owed)
+	g.owed -= move(&g.lasting, &paid, g.owed)
+	overdrawn := g.overdrawn * bit(g.isWallet())
+	g.overdrawn = 0
+	g.draw(g.used, 0, overdrawn)
 }
 
 // draw pays for those of the units, the latest of used, that exceed count.

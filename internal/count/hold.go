@@ -52,7 +52,7 @@ type Report struct {
 type holdView struct {
 	Found bool
 	Totals
-	Wanted bool
+	Wanted bool // another meter needs the units, or the key no longer has them
 	Roomy  bool // every limit is less than half full
 	Now    int64
 	Basis  Basis
@@ -176,7 +176,8 @@ func (s *State) viewOf(rule *Rule, owner int64) holdView {
 		if rule.Limits[i].Exempt {
 			continue
 		}
-		v.Roomy = v.Roomy && s.counters[i].used+s.onHold() < s.capacity(rule, i)/2
+		taken, capacity := s.counters[i].used+s.onHold(), s.capacity(rule, i)
+		v.Roomy, v.Wanted = v.Roomy && taken < capacity/2, v.Wanted || taken > capacity && !rule.Shadow
 		end := s.counters[i].periodEnd()
 		if end == 0 {
 			continue

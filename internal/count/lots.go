@@ -108,12 +108,13 @@ func (g *grants) mergeClosestLots() {
 func (g *grants) grant(a *Adjustment, at int64) int64 {
 	g.shareOut(at)
 	l := lot{id: a.Grant, expires: withPeriod, units: max(min(a.Units, MaxUnits-g.total()), 0)}
-	if l.left, g.overdrawn = l.units, 0; a.Change == Granting {
+	if l.left = l.units; a.Change == Granting {
 		g.ending, g.late = g.ending+l.units, min(g.late+l.units, MaxUnits) // late only counts while overdue
 	} else {
 		g.lasting, l.expires = g.lasting+l.units, cmp.Or(a.Expires, never)
 	}
 	g.insert(l)
+	g.payDebts()
 	g.shareOut(at)
 	return l.units
 }

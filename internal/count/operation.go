@@ -50,6 +50,7 @@ const Unreserve = -1
 type Outcome struct {
 	Status    Status
 	Charged   bool
+	Lagging   bool  // after a restore, the key has the ledger's figure only if its holds are counted
 	freePlace int16 // the index of the place that it would take, or -1
 	StartAt   int64 // when its cost is, or could be, taken
 	PeriodEnd int64 // of the longest limit when it was charged, if a settlement needs to know
@@ -99,7 +100,8 @@ func (s *State) Decide(op *Op, clock int64) {
 		op.Status, op.Charged = NeedsBalance, false
 		return
 	}
-	if s.refresh(op.Rule, now, true); op.Hold != nil {
+	s.refresh(op.Rule, now, true)
+	if op.Rule = s.upToDate(op.Rule); op.Hold != nil {
 		s.report(op)
 	}
 	s.noteCounts(op.Rule, true)
@@ -130,7 +132,7 @@ func (s *State) noteCounts(rule *Rule, replace bool) {
 // Restore brings the key up to the operation's Balance, which is fresh, and describes it as Inspect does.
 func (s *State) Restore(op *Op, clock int64) {
 	if b := op.Balance; b.Seq > 0 || len(b.Use) > 0 || b.Checkpoint.Value != "" { // or else looking at a key would store it
-		s.restore(op, clock+s.Skew)
+		op.Lagging = s.restore(op, clock+s.Skew) && s.lags(op.Rule, b)
 	}
 	s.Inspect(op, clock)
 }
@@ -147,6 +149,7 @@ func (s *State) ApplySettlement(op *Op, clock int64) {
 		return
 	}
 	s.Age(op.Rule, clock)
+	op.Rule = s.upToDate(op.Rule)
 	s.noteCounts(op.Rule, false)
 	s.settle(op)
 	s.noteSettlement(op)

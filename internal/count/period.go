@@ -1,6 +1,9 @@
 package count
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 // A period is a fixed window whose end is given, by a calendar or by the calls. A
 // calendar's counter empties itself at its end. A billing period's stays as it is
@@ -16,6 +19,9 @@ const (
 	// An end that is later by a hundredth of the time in use, up to an hour, is the same
 	// end as another replica sees it. Taken for a renewal, it would reset the counter twice.
 	sameEndDivisor, maxSameEnd = 100, 3600 * OneSecond
+	// For so long into a new cycle, a call with the former start comes from a replica that has yet
+	// to learn of it. Later, the customer has more likely been put back on the former plan.
+	staleFor = OneHour
 )
 
 // period returns the kind of the limit's period, or zero if it has a Per.
@@ -119,6 +125,26 @@ func (s *State) followPlan(c *counter, l *Limit) {
 			g.endsAt = min(g.endsAt, end)
 		}
 	}
+}
+
+// upToDate returns the rule, unless that is of an earlier cycle. Its count and overage are then
+// those of the former plan, and the key's own take their place.
+func (s *State) upToDate(rule *Rule) *Rule {
+	b, i := s.billing, rule.Longest()
+	if b == nil || i >= len(s.counters) {
+		return rule
+	}
+	c, start, opened := &s.counters[i], rule.Limits[i].startsAt(), b.Start
+	if len(c.entries) > 0 {
+		opened = max(opened, c.entries[0].from)
+	}
+	if start == 0 || b.Start-start < OneSecond || c.seenPlusOne == 0 || s.at-opened >= staleFor {
+		return rule
+	}
+	current := *rule
+	current.Limits = slices.Clone(rule.Limits)
+	current.Limits[i].Count, current.Limits[i].Overage = c.seenPlusOne-1, b.allowance
+	return &current
 }
 
 // isNewCycle tells a later start from the same one, known for the first time or rounded another way.

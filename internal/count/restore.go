@@ -75,9 +75,17 @@ func (s *State) load(rule *Rule, from *Checkpoint) bool {
 	return true
 }
 
+// lags reports whether the key lacks units of the ledger's, which raise has taken for held ones.
+func (s *State) lags(rule *Rule, b *Balance) bool {
+	return s.billing != nil && s.onHold() > 0 && slices.ContainsFunc(b.Use, func(use PeriodUse) bool {
+		return use.Period == s.billing.Period && use.Units+s.billing.opening > s.counters[rule.Longest()].used
+	})
+}
+
 // raise adds what the ledger counts in the key's period and the key lacks. Whatever running calls
 // hold may be in the ledger already, so that is not lacking yet.
 func (s *State) raise(rule *Rule, b *Balance) {
+	rule = s.upToDate(rule)
 	i := rule.Longest()
 	c := &s.counters[i]
 	for _, use := range b.Use {

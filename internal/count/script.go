@@ -36,7 +36,7 @@ var luaNumbers = map[string]int64{
 
 const (
 	windowRecord, seriesRecord, entryRecord = "Bddddddd", "BddBBddddd", "dddd"
-	grantsRecord                            = "dddddddddddddc32B"
+	grantsRecord                            = "dddddddddddddc40B"
 	// anyText in a format lets struct.pack join a string to a record, which saves making another.
 	anyText = "c0"
 )
@@ -66,7 +66,7 @@ func Script(lua string, numbers map[string]int64, records map[string]string) str
 	}
 	for name, fields := range records {
 		size := 0
-		for field, bytes := range map[string]int{"B": 1, "H": 2, "I": 4, "d": 8, "c32": 32} {
+		for field, bytes := range map[string]int{"B": 1, "H": 2, "I": 4, "d": 8, "c40": 40} {
 			size += bytes * strings.Count(fields, field)
 		}
 		values[name], values[name+"_SIZE"] = "'<"+fields+"'", strconv.Itoa(size)

@@ -119,7 +119,7 @@ func (s *State) refresh(rule *Rule, now int64, setRate bool) {
 		}
 	}
 	if s.grants != nil || s.billing != nil || rule.HasPeriod() {
-		s.openPeriods(rule)
+		s.openPeriods(s.upToDate(rule))
 	}
 	for len(s.freePlaces) > 0 && s.freePlaces[0].at < s.Now {
 		for i := range s.counters {
@@ -215,6 +215,7 @@ func (s *State) evaluate(op *Op) {
 
 // Charge takes the operation's cost at its startAt.
 func (s *State) Charge(op *Op) {
+	op.Rule = s.upToDate(op.Rule)
 	if op.Charged, s.Changed = true, true; op.Status > Queued { // it is forced
 		op.StartAt, op.freePlace = s.at, -1
 	}

@@ -91,8 +91,8 @@ func TestALaterStartOpensAPeriodOnce(t *testing.T) {
 				d.sleep(time.Second)
 				d.admit(paid, 4000, false)
 				d.settle(running, 10)
-				expect.Equal(t, "a stale replica's call", d.take(trial, 100).Charged, false)
-				expect.Equal(t, "remaining", d.usage(paid).Remaining, 1003)
+				expect.Equal(t, "a stale replica's call", d.take(trial, 100).Charged, true)
+				expect.Equal(t, "remaining", d.usage(paid).Remaining, 903)
 				if end != 14*day {
 					d.sleep(14*day - time.Minute)
 					d.take(trial, 1)
@@ -101,6 +101,47 @@ func TestALaterStartOpensAPeriodOnce(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestAStaleReplicaGoesByTheNewCyclesCount(t *testing.T) {
+	eachStore(t, func(t *testing.T, d *deploy) {
+		former, upgraded := withOverage(cycle(1000, -day, 14*day), 600), withOverage(cycle(10000, 0, 30*day), 600)
+		d.adjust(former, count.GrantingUntilUsed, 5)
+		d.sleep(time.Second)
+		d.admit(upgraded, 1200, false)
+		op := d.admit(former, 500, false)
+		expect.Equal(t, "overage, included and granted", []int64{op.Statement.Overage, op.Statement.Included, op.Usage[0].Granted}, []int64{0, 10005, 5})
+		op = d.reserve(former, 10)
+		expect.Equal(t, "a settlement's overage", d.run(settling, op.settlement(300)).Statement.Overage, 0)
+		expect.Equal(t, "remaining", d.usage(upgraded).Remaining, 8005)
+		d.sleep(time.Hour)
+		expect.Equal(t, "once the former plan seems to be back for good", d.usage(former).Count, 1000)
+	})
+}
+
+func TestATopUpPaysAWalletsOverdraftFirst(t *testing.T) {
+	eachStore(t, func(t *testing.T, d *deploy) {
+		overdraw := func(rule *Rule, units int64) { d.settle(d.reserve(rule, 1), units) }
+		wallet := billed(0, day)
+		d.adjust(wallet, count.GrantingUntilUsed, 1000)
+		overdraw(wallet, 2490)
+		d.adjust(wallet, count.GrantingUntilUsed, 1000)
+		expect.Equal(t, "after too small a top-up", d.usage(wallet).Remaining, 0)
+		d.adjust(wallet, count.GrantingUntilUsed, 2000)
+		expect.Equal(t, "after a larger one", d.usage(wallet).Remaining, 1510)
+
+		overdraw(wallet, 1610)
+		d.sleep(day)
+		wallet = billed(0, 2*day)
+		expect.Equal(t, "in the next period", d.take(wallet, 1).Charged, false)
+		d.adjust(wallet, count.GrantingUntilUsed, 300)
+		expect.Equal(t, "the debt outlasts its period", d.usage(wallet).Remaining, 200)
+
+		plan := billed(100, 2*day)
+		overdraw(plan, 500)
+		d.adjust(plan, count.GrantingUntilUsed, 50)
+		expect.Equal(t, "on a plan, a top-up is all for new use", d.usage(plan).Remaining, 50)
+	})
 }
 
 func TestAddingAStartResetsNothing(t *testing.T) {

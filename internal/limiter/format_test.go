@@ -108,7 +108,7 @@ func TestFormat2StillOpens(t *testing.T) {
 		"bucket":  {head(1, 0) + series(2, 10, 3), version(count.TokenBucket, perMinute), 6},
 		"hold":    {head(1, 1) + record(nil, 0) + record([]byte{1, 0}, 77, now+minute, 5, 3, 3, 0) + month, version(count.FixedWindow, monthly), 4},
 		"grants": {
-			head(1, 2) + record(nil, 20, 300, 0, 0, 0, 0, 3, 11, monthEnd, 0, 0, 9e15, monthEnd, 0, 0, 0, monthEnd) + record([]byte{2}, 7, 0, 20, 20, 8, 9e15, 300, 300) + month,
+			head(1, 2) + record(nil, 20, 300, 0, 0, 0, 0, 3, 11, monthEnd, 0, 0, 9e15, monthEnd, 0, 0, 0, monthEnd, 0) + record([]byte{2}, 7, 0, 20, 20, 8, 9e15, 300, 300) + month,
 			version(count.FixedWindow, monthly), 326,
 		},
 		"billing": {head(1, 4) + record(nil, 0, monthEnd, 0, 2, 0, 1, monthEnd) + month, version(count.FixedWindow, monthly), 8},

@@ -41,8 +41,15 @@ type balances struct {
 
 	mu       sync.Mutex
 	known    map[keyhash.ID]knownBalance
-	due      map[keyhash.ID]*request // keys whose store may have less than the ledger
+	due      map[keyhash.ID]dueKey
 	sweeping bool
+}
+
+// A dueKey's store may have less than the ledger.
+type dueKey struct {
+	*request
+	// missed says that the store was down for some units, so that no report will bring them.
+	missed bool
 }
 
 type knownBalance struct {
@@ -52,21 +59,23 @@ type knownBalance struct {
 
 // UseLedger has the keys of Billed checks with a period restored from ledger. Call it before any other method.
 func (l *Limiter) UseLedger(ledger Ledger) {
-	l.balances = &balances{ledger: ledger, known: map[keyhash.ID]knownBalance{}, due: map[keyhash.ID]*request{}}
+	l.balances = &balances{ledger: ledger, known: map[keyhash.ID]knownBalance{}, due: map[keyhash.ID]dueKey{}}
 }
 
-// attachBalances gives the operations their keys' balances. Those that must be fresh fail without one.
+// attachBalances gives the operations their keys' balances. With fresh they are all read now,
+// and an operation that is marked Fresh fails without one.
 func (l *Limiter) attachBalances(ctx context.Context, ops []operation, fresh bool) {
 	for i := range ops {
 		op := &ops[i]
 		if op.Balance == nil {
 			continue
 		}
+		needed := fresh && op.Fresh
 		if op.Balance, op.Fresh = l.balances.recall(op.id), false; op.Balance != nil && !fresh {
 			continue
 		}
 		balance, err := l.readBalance(ctx, op.id)
-		if op.Balance, op.Fresh = balance, err == nil; err != nil && fresh {
+		if op.Balance, op.Fresh = balance, err == nil; err != nil && needed {
 			op.store = &failedStore{notSent(err)}
 		}
 	}
@@ -113,7 +122,7 @@ func (l *Limiter) Committed(it *Item, seq, total int64) {
 		b.known[id] = knownBalance{&raised, known.until}
 	}
 	if (!it.Current || it.Statement.Used-it.Statement.Unrecorded < total) && len(b.due) < maxSeenKeys { // or else its next call restores it
-		b.due[id] = it.key
+		b.due[id] = dueKey{it.key, !it.Current || b.due[id].missed}
 		l.startRestoring()
 	}
 }
@@ -151,8 +160,8 @@ func (l *Limiter) restoreDue(ctx context.Context) {
 				b.mu.Lock()
 				delete(b.due, key.id) // first, since a commit may make it due again meanwhile
 				b.mu.Unlock()
-				_, err := l.restore(ctx, l.keyOperation(key))
-				if err != nil && !isFinal(err) {
+				done, err := l.restore(ctx, l.keyOperation(key.request))
+				if err != nil && !isFinal(err) || err == nil && key.missed && done.Lagging {
 					b.mu.Lock()
 					defer b.mu.Unlock()
 					b.due[key.id] = key

@@ -146,6 +146,9 @@ func (m *Meter) Close(ctx context.Context) error {
 		return nil
 	}
 	err := p.report(context.WithoutCancel(ctx), false)
+	if err != nil {
+		p.guessOverage(&m.tabs)
+	}
 	raisePanic(err)
 	return err
 }

@@ -200,6 +200,9 @@ func Record(ctx context.Context, m *Meter, units int64) error {
 		op.guessStatement()
 		at = time.UnixMicro(op.StartAt).UTC()
 	}
+	if p := m.share.pool; p != nil {
+		p.recorded(op)
+	}
 	it := op.item(units, at, op.Statement)
 	if it.Check = m.tabs.index; err == nil {
 		it.PeriodEnd = end

@@ -55,7 +55,7 @@ func (t *tabs) addFinished(it Item) {
 	t.open = append(t.open, &tab{owner: t, Item: it})
 }
 
-// close makes every tab final. Units that the store has not judged by now are no overage.
+// close makes every tab final. Units that nothing has judged by now are no overage.
 func (t *tabs) close() {
 	t.mu.Lock()
 	defer t.mu.Unlock()

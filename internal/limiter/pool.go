@@ -35,6 +35,8 @@ type pool struct {
 	statement count.Statement // the latest
 	// unreported has the spending that may yet turn out to be overage, in order.
 	unreported []spentUnits
+	// unsent is what [Record] has charged since the statement, while the store was down.
+	unsent int64
 
 	asking int64 // the most that top-ups on their way may add
 	pinned int64 // what calls were admitted with, until their meters take it over
@@ -48,12 +50,6 @@ type pool struct {
 	doubtUntil           int64 // a top-up has failed, and may yet add units that nobody has
 
 	reportAt time.Time // when the next report is due
-}
-
-// spentUnits are a tab's part of what a pool has spent, up to a total.
-type spentUnits struct {
-	tab         *tab
-	units, upTo int64
 }
 
 // A holding is an operation's part in a pool.
@@ -98,7 +94,7 @@ func (p *pool) hear(op *operation, taken int64) {
 			p.shareOverage(h.Spent, st.Overage)
 		}
 		if st.Checkpoint.At >= p.statement.Checkpoint.At && (h.sentAt >= p.heardAt || st.Used > p.statement.Used) {
-			p.statement = *st
+			p.statement, p.unsent = *st, 0
 		}
 	}
 	v, now := &h.View, p.pools.now()
@@ -132,20 +128,6 @@ func (p *pool) hear(op *operation, taken int64) {
 	}
 }
 
-// shareOverage tells the tabs that the store has all up to a total, and that the last of those units were overage.
-func (p *pool) shareOverage(total, overage int64) {
-	p.Overage += overage
-	for len(p.unreported) > 0 && p.unreported[0].upTo-p.unreported[0].units < total {
-		s := &p.unreported[0]
-		later := max(s.upTo-total, 0)
-		units := s.units - later
-		s.tab.reported(units, min(max(s.upTo-later-(total-overage), 0), units))
-		if s.units = later; later == 0 {
-			p.unreported = p.unreported[1:]
-		}
-	}
-}
-
 // quiet reports whether the store knows all that has happened here.
 func (p *pool) quiet() bool { return p.stored.Released == p.Released && p.stored.Spent == p.Spent }
 
@@ -172,13 +154,8 @@ func (p *pool) spend(s *share, units int64) {
 		return
 	}
 	tab := s.tabs.add(units, count.Counting{At: p.basis.At, PeriodEnd: p.basis.PeriodEnd}, p.period, p.request, p)
-	if !p.request.hasOverage() {
-		return
-	}
-	if last := len(p.unreported) - 1; last >= 0 && p.unreported[last].tab == tab && p.unreported[last].upTo == p.Spent-units {
-		p.unreported[last].units, p.unreported[last].upTo = p.unreported[last].units+units, p.Spent
-	} else {
-		p.unreported = append(p.unreported, spentUnits{tab, units, p.Spent})
+	if p.request.hasOverage() {
+		p.awaitOverage(tab, units)
 	}
 }
 
@@ -221,15 +198,6 @@ func (p *pool) adopt(op *operation, billed *tabs, units int64) share {
 	}
 	p.spend(&s, units)
 	return s
-}
-
-// describe gives an item of this pool's the latest that the store has said.
-func (p *pool) describe(it *Item) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if period := it.Statement.Period; p.statement.Period == period {
-		it.Statement, it.Current = p.statement, !p.request.degraded
-	}
 }
 
 // reclaim takes back what the meters have not spent, and reports whether there was any.

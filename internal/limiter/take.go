@@ -224,7 +224,8 @@ func (l *Limiter) takeInStores(ctx context.Context, tx *Transaction) []operation
 	var charges []*operation
 	again := &Transaction{kind: taking}
 	for i := range ops {
-		if again.ops = append(again.ops, l.retry(&ops[i])); ops[i].Charged {
+		again.ops = append(again.ops, l.retry(&ops[i]))
+		if again.ops[i].Fresh = ops[i].Status == count.NeedsBalance; ops[i].Charged {
 			charges = append(charges, &ops[i])
 		}
 	}

@@ -98,6 +98,24 @@ func TestAStreamFollowsItsCustomerIntoANewCycle(t *testing.T) {
 	expect.Equal(t, "used in the second", s.usage("tokens").Used, 5000)
 }
 
+func TestARevokedGrantStopsAStreamThatHasReservedIt(t *testing.T) {
+	t.Parallel()
+	st := newStream()
+	s := startRecorded(t, redistest.Shared(t, "redis"), rig.Methods{"Chat": budget("tokens", "count: 0", `cost: "100000"`)}, st.handle)
+	s.grant("payment", 100000)
+	st.open(s)
+	expect.NoError(t, st.spend(1))
+	_, err := s.admin().Revoke(t.Context(), ann("tokens"), "payment")
+	expect.NoError(t, err)
+	spent := int64(1)
+	for ; spent < 200 && st.spend(1) == nil; spent++ {
+		time.Sleep(noticed / 20)
+	}
+	wantRefusal(t, st.spend(1), "no credit is left")
+	st.close()
+	s.wantSum("tokens", spent)
+}
+
 func TestABlockStopsARunningStream(t *testing.T) {
 	t.Parallel()
 	for _, rule := range []string{"tokens", "calls"} {

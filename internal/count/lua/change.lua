@@ -48,7 +48,7 @@ local billing, balance
 -- billing has to change. That includes a key that has less than its ledger.
 local function billed(limit, ends, before, onHold)
   local start, periodEnd, allowance, overage, opening, seqPlusOne = unpack(billing)
-  if periodEnd ~= ends or limit[STARTS_AT] > start or allowance ~= limit[OVERAGE] then return end
+  if periodEnd ~= ends or limit[STARTS_AT] ~= start and limit[STARTS_AT] > 0 or allowance ~= limit[OVERAGE] then return end
   if balance then
     local seq, useStart, useEnd, units = unpack(balance)
     if seqPlusOne <= seq then return end
