@@ -208,3 +208,17 @@ func TestRedisIsRestoredAfterPruning(t *testing.T) {
 	s.do("grant per-phone ada --id=paid --units=100 --until-used").exits(0, "duplicate")
 	s.do("ledger check").exits(0, "Keys compared: 1. Different: 0.")
 }
+
+func TestAKeyWithOnlyACountIsRestoredFromOneCopyInEachPeriod(t *testing.T) {
+	s := openRecordedShop(t, `limit: {count: 9 resets_at: "request.list[0]"}`)
+	for _, end := range []string{"2020-01-01T00:00:00Z", farEnd} {
+		s.buy(1, "ada", "", end)
+		time.Sleep(1100 * time.Millisecond) // the server then reads the ledger again
+		copied := s.text(`SELECT taken_at FROM protoguard_checkpoints`)
+		s.buy(2, "ada", "", end)
+		s.do("ledger check").exits(0, "Keys compared: 1. Different: 0.")
+		expect.Equal(t, "the copy's time", s.text(`SELECT taken_at FROM protoguard_checkpoints`), copied)
+		s.forget()
+		s.do("usage per-phone ada").exits(0, "3 of 9 used", end)
+	}
+}

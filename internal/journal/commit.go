@@ -3,9 +3,13 @@ package journal
 import (
 	"bytes"
 	"context"
+	"crypto/rand"
 	"database/sql"
 	_ "embed"
+	"encoding/hex"
 	"slices"
+	"strconv"
+	"sync"
 	"time"
 
 	"github.com/protoguard/protoguard/internal/count"
@@ -18,7 +22,7 @@ const (
 	kindCall = "call"
 	// maxBalance is where a balance stops, as in commit.sql, so that no sum overflows.
 	maxBalance int64 = 4e18
-	// A UUID of version 7 has its time in so many characters.
+	// A call's ID has its time in so many characters.
 	timeInCallID = 13
 )
 
@@ -30,6 +34,14 @@ type balanceID struct {
 type balanceRow struct {
 	balanceID
 	seq, units int64
+}
+
+// NewCallID begins with the time, so that new rows lie together in the index.
+func NewCallID() string {
+	var random [10]byte
+	_, _ = rand.Read(random[:]) // it never fails
+	id := strconv.AppendInt(make([]byte, 0, 40), time.Now().UnixMicro(), 16)
+	return string(hex.AppendEncode(id, random[:]))
 }
 
 // primaryKey begins as the call's ID does, so that rows of the same moment share pages of the index.
@@ -66,6 +78,8 @@ func scanBalanceRow(rows *sql.Rows) (b balanceRow, err error) {
 	return b, err
 }
 
+var scratch = sync.Pool{New: func() any { return new([19]array) }}
+
 // commitArguments returns an array for each column.
 func commitArguments(batch []sentRow) []any {
 	type keyedRow struct {
@@ -85,7 +99,11 @@ func commitArguments(batch []sentRow) []any {
 	}
 	slices.SortFunc(rows, func(a, b keyedRow) int { return bytes.Compare(a.key, b.key) })
 
-	var columns [19]array
+	columns := scratch.Get().(*[19]array)
+	defer scratch.Put(columns)
+	for i := range columns {
+		columns[i].buf = columns[i].buf[:0]
+	}
 	for _, row := range rows {
 		columns[0].bytes(row.key)
 		columns[1].text(row.Namespace)

@@ -55,7 +55,7 @@ func (c *Counter) identity() counterID { return counterID{c.Namespace, c.ID} }
 // write of the same call, counter and period raises them, and a repeated or older one changes nothing.
 type Row struct {
 	Counter
-	// CallID should begin with its time, as a UUID of version 7 does. New rows then lie together in the index.
+	// CallID should come from NewCallID.
 	CallID, Method string
 	Period         count.Period // zero for a metered rule without a period; such a row has no balance
 	Units, Overage int64

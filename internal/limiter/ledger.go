@@ -23,6 +23,10 @@ import (
 
 const (
 	balanceLife = time.Second
+	// A commit renews a balance with its period's total, but the rest is read again after maxBalanceLife.
+	maxBalanceLife = 10 * time.Second
+	// checkpointLife is how long a checkpoint serves a key that has only a count.
+	checkpointLife = 600 * count.OneSecond
 	// restoreInterval is how often keys are restored that may lack what was just committed.
 	restoreInterval = 250 * time.Millisecond
 )
@@ -54,7 +58,7 @@ type dueKey struct {
 
 type knownBalance struct {
 	*count.Balance
-	until time.Time
+	until, readAt time.Time
 }
 
 // UseLedger has the keys of Billed checks with a period restored from ledger. Call it before any other method.
@@ -92,7 +96,7 @@ func (b *balances) recall(id keyhash.ID) *count.Balance {
 
 // readBalance returns noBalance with an error.
 func (l *Limiter) readBalance(ctx context.Context, id keyhash.ID) (*count.Balance, error) {
-	b, until := l.balances, time.Now().Add(balanceLife)
+	b, now := l.balances, time.Now()
 	balance, err := b.ledger.Balance(ctx, id)
 	if err != nil {
 		return noBalance, err
@@ -100,14 +104,27 @@ func (l *Limiter) readBalance(ctx context.Context, id keyhash.ID) (*count.Balanc
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if _, known := b.known[id]; known || len(b.known) < maxSeenKeys {
-		b.known[id] = knownBalance{&balance, until}
+		b.known[id] = knownBalance{&balance, now.Add(balanceLife), now}
 		l.startRestoring()
 	}
 	return &balance, nil
 }
 
+// NeedsCheckpoint is false if the ledger's latest checkpoint and the period's total would restore
+// the item's key as well as a new one: it has one limit, and neither grants nor overage.
+func (l *Limiter) NeedsCheckpoint(it *Item) bool {
+	st, limits := &it.Statement, it.key.rule.Limits
+	if !it.key.recorded || len(limits) > 1 || limits[0].Overage > 0 || st.Included != limits[0].Count || st.Checkpoint.Seq > 0 {
+		return true
+	}
+	b := l.balances.recall(it.key.id)
+	return b == nil || st.Checkpoint.At-b.Checkpoint.At > checkpointLife ||
+		!slices.ContainsFunc(b.Use, func(u count.PeriodUse) bool { return u.Period == st.Period })
+}
+
 // Committed tells the Limiter what the ledger has for an item's key and period, now that it has the item.
-func (l *Limiter) Committed(it *Item, seq, total int64) {
+// The commit began after the time posted.
+func (l *Limiter) Committed(it *Item, seq, total int64, posted time.Time) {
 	b, id, use := l.balances, it.key.id, count.PeriodUse{Period: it.Statement.Period, Units: total}
 	if !it.key.recorded || use.End == 0 {
 		return
@@ -119,7 +136,10 @@ func (l *Limiter) Committed(it *Item, seq, total int64) {
 	} else if ok && seq == known.Seq {
 		raised := *known.Balance // calls are reading it
 		raised.Use = append(slices.DeleteFunc(slices.Clone(raised.Use), func(u count.PeriodUse) bool { return u.Period == use.Period }), use)
-		b.known[id] = knownBalance{&raised, known.until}
+		if known.Balance = &raised; it.Current && posted.After(known.readAt) && posted.Sub(known.readAt) < maxBalanceLife {
+			known.until = posted.Add(balanceLife)
+		}
+		b.known[id] = known
 	}
 	if (!it.Current || it.Statement.Used-it.Statement.Unrecorded < total) && len(b.due) < maxSeenKeys { // or else its next call restores it
 		b.due[id] = dueKey{it.key, !it.Current || b.due[id].missed}

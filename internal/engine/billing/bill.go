@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/protoguard/protoguard/internal/count"
 	"github.com/protoguard/protoguard/internal/engine/rate"
@@ -73,13 +74,14 @@ func (b *Bill) Post(lines []Line, ownRows bool) {
 		b.keep(line)
 	}
 	if len(rows) > 0 {
-		b.ticket = new(b.books.ledger.Write(rows, func(i int, seq, total int64) { b.books.limiter.Committed(&items[i], seq, total) }))
+		posted := time.Now()
+		b.ticket = new(b.books.ledger.Write(rows, func(i int, seq, total int64) { b.books.limiter.Committed(&items[i], seq, total, posted) }))
 	}
 }
 
 func (b *Bill) row(line Line, own bool) journal.Row {
 	if b.callID == "" {
-		b.callID = rand.Text()
+		b.callID = journal.NewCallID()
 	}
 	a, id, period := line.Account, b.callID, line.Statement.Period
 	if own {
@@ -91,10 +93,14 @@ func (b *Bill) row(line Line, own bool) journal.Row {
 	}
 	t := &a.totals[i]
 	t.units, t.overage = t.units+line.Units, t.overage+line.Overage
-	return journal.Row{
+	row := journal.Row{
 		Counter: b.books.counter(a.limit, line.Counter(), a.key), CallID: id, Method: b.method, Period: period,
-		Units: t.units, Overage: t.overage, Labels: a.labels, Time: line.Time, Checkpoint: line.Statement.Checkpoint,
+		Units: t.units, Overage: t.overage, Labels: a.labels, Time: line.Time,
 	}
+	if b.books.limiter.NeedsCheckpoint(&line.Item) {
+		row.Checkpoint = line.Statement.Checkpoint
+	}
+	return row
 }
 
 // keep adds a line to one that still waits, so that a slow hook gets fewer events and no backlog.
