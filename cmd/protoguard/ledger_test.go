@@ -222,3 +222,20 @@ func TestAKeyWithOnlyACountIsRestoredFromOneCopyInEachPeriod(t *testing.T) {
 		s.do("usage per-phone ada").exits(0, "3 of 9 used", end)
 	}
 }
+
+func TestTheExampleOfTheBillingPage(t *testing.T) {
+	s := openRecordedShop(t, `cost: "request.n" limit: {count: 1000 overage_from: "500" resets_at: "'`+farEnd+`'"}`)
+	use := func(units int64) {
+		_, err := s.call("SendCode", &request{Phone: "acme", N: units})
+		expect.NoError(t, err)
+	}
+	use(900)
+	s.do("grant per-phone acme --id=1 --units=200").exits(0, "900 of 1000 used, 300 left (200 from grants)")
+	use(450)
+	s.do("usage per-phone acme").exits(0, "1350 of 1000 used, 0 left, 150 as overage")
+	s.do("refund per-phone acme --id=2 --units=50").exits(0, "1300 of 1000 used, 0 left, 100 as overage")
+	s.do("reset per-phone acme").exits(0)
+	s.do("usage per-phone acme").exits(0, "0 of 1000 used, 1000 left, ")
+	expect.Equal(t, "the rows", s.text(`SELECT string_agg(units || '/' || overage, ' ' ORDER BY used_at) FROM protoguard_usage`), "900/0 450/150 -50/-50")
+	s.do("ledger report").exits(0, ",2,1300,100\n")
+}
