@@ -100,7 +100,9 @@ func (s *State) Decide(op *Op, clock int64) {
 		op.Status, op.Charged = NeedsBalance, false
 		return
 	}
-	s.refresh(op.Rule, now, true)
+	if s.refresh(op.Rule, now, true); op.Balance != nil {
+		s.record(op.Rule, op.Balance.Seq) // again, since an unused key whose period is overdue has just expired
+	}
 	if op.Rule = s.upToDate(op.Rule); op.Hold != nil {
 		s.report(op)
 	}

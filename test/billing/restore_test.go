@@ -106,3 +106,13 @@ func TestWhatIsServedInAnOutageIsBilledAndCountedOnce(t *testing.T) {
 		})
 	}
 }
+
+func TestAFirstCallInAnOverduePeriodCountsOnce(t *testing.T) {
+	t.Parallel()
+	s := startRecorded(t, redistest.Shared(t, "redis"), rig.Methods{
+		"Chat": `rate_limit: {name: "tokens" key: "user" cost: "request.n" limit: {count: 100 resets_at: "'2020-01-01T00:00:00Z'"}}`,
+	}, answer)
+	s.call(0, "Chat", 60).Is(rig.OK)
+	s.call(1, "Chat", 40).Is(rig.OK)
+	s.wantSum("tokens", 100)
+}
