@@ -211,7 +211,7 @@ func TestRedisIsRestoredAfterPruning(t *testing.T) {
 
 func TestAKeyWithOnlyACountIsRestoredFromOneCopyInEachPeriod(t *testing.T) {
 	s := openRecordedShop(t, `limit: {count: 9 resets_at: "request.list[0]"}`)
-	for _, end := range []string{"2020-01-01T00:00:00Z", farEnd} {
+	for _, end := range []string{time.Now().UTC().AddDate(0, 0, -1).Format(time.RFC3339), farEnd} {
 		s.buy(1, "ada", "", end)
 		time.Sleep(1100 * time.Millisecond) // the server then reads the ledger again
 		copied := s.text(`SELECT taken_at FROM protoguard_checkpoints`)
