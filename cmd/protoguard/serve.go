@@ -134,6 +134,10 @@ func (c *serveCommand) proxyConfig(s *session, logger *slog.Logger) (config prox
 		return config, fmt.Errorf("--user-header: %q cannot be used: give a name such as x-user", c.UserHeader)
 	case name != "" && len(config.TrustedProxies) == 0:
 		return config, errors.New("any caller could send --user-header: name the proxies that set it with --trusted-proxy")
+	case s.Postgres != "":
+		return config, errors.New("the proxy cannot keep idempotency records in PostgreSQL: drop --postgres or PROTOGUARD_POSTGRES; a ledger's flag is --ledger")
+	case s.Server == "" && s.CACert+s.Cert+s.ServerName != "":
+		return config, errors.New("--ca-cert, --cert and --server-name are for --server: the upstream has --upstream-ca, --upstream-cert and --upstream-server-name")
 	case strings.TrimSpace(c.Upstream) == strings.TrimSpace(c.Listen):
 		return config, errors.New("--upstream and --listen are the same, so the proxy would call itself")
 	}

@@ -57,6 +57,8 @@ func TestAMistakeStopsTheStart(t *testing.T) {
 		{`lock: {name: "l" on_reject: "cached"}`, "", `no handler "cached"`},
 		{`idempotency: {scope: "''" store: "sql"}`, "", "a --policy-file can replace the rule"},
 		{plenty, "--threshold-webhook billing/hook", "begins with http://"},
+		{plenty, "--postgres postgres://127.0.0.1/billing", "a ledger's flag is --ledger"},
+		{plenty, "--ca-cert ca.pem", "--upstream-ca"},
 		{plenty, "--ledger mysql://billing", "--ledger takes postgres://"},
 		{"", "", "no method has a rule"},
 		{plenty, "--trusted-proxy nginx", "no address or network"},
