@@ -151,7 +151,7 @@ func migratedLedger(ctx context.Context, s *session, logger *slog.Logger) (*ledg
 	if err != nil {
 		return nil, err
 	}
-	book, err := ledger.NewPostgres(db, ledger.Options{Logger: logger})
+	book, err := ledger.NewPostgres(db, ledger.Options{Timeout: s.Timeout, Logger: logger})
 	if err != nil {
 		return nil, err
 	}

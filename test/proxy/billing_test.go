@@ -66,7 +66,7 @@ func TestSpendAndTheLedger(t *testing.T) {
 	f := start(t, methods, flags...)
 	f.handleWith(generate)
 	ask := func(id string, n int64) *request { return &request{Id: id, Phone: "large", N: n} }
-	// A slow database ends a call's wait for its row, so the row may come after the answer.
+	// The row of a stream that is open, or whose caller has left, comes a little later.
 	wantBilled := func(t *testing.T, id string, units, calls int64) {
 		t.Helper()
 		expect.NoError(t, expect.Retry("the rows", func(context.Context) error {
