@@ -196,7 +196,7 @@ func TestOverridesAreValidated(t *testing.T) {
 		"not an IP address":         {admin.Target{Rule: "two", Key: []string{"1.2.3"}}, off},
 		"got 2 values":              {phone("a", "b"), off},
 		"shares its counters":       {admin.Target{Rule: "all", Method: "A"}, count(5)},
-		"is a lock":         {admin.Target{Rule: "account"}, off},
+		"is a lock":                 {admin.Target{Rule: "account"}, off},
 		"but the idempotency rule":  {admin.Target{Rule: "idempotency"}, off},
 		`did you mean "per-phone"`:  {admin.Target{Rule: "per-fone"}, off},
 	} {

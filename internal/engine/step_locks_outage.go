@@ -13,6 +13,9 @@ import (
 	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
 )
 
+// fallbackLease is long, since the fallback dies with its holders, and a pause must not empty it.
+const fallbackLease = time.Hour
+
 // fallbackOf returns where the process counts its own holders of the lock, or nil if it does not.
 func (e *Engine) fallbackOf(rule *policy.Lock) *locking.Locker {
 	if rule.OnStoreError != protoguardv1.OnStoreError_ON_STORE_ERROR_LOCAL || e.Lockers[rule.Store] == e.Lockers[MemoryStore] {
@@ -28,7 +31,7 @@ func (c *call) countLocally(rule *policy.Lock) {
 		return
 	}
 	req := *c.locking.latest
-	req.Permits, req.Wait = math.MaxInt32, 0
+	req.Permits, req.Wait, req.Lease = math.MaxInt32, 0, fallbackLease
 	if lease, err := fallback.Acquire(context.Background(), req); err == nil { // else it is full
 		c.locking.local = append(c.locking.local, lease)
 	}
@@ -52,7 +55,7 @@ func (c *call) lockWithoutStore(rule *policy.Lock, cause error, start time.Time)
 	d := telemetry.Decision{Rule: rule.Name, Result: telemetry.Allowed, Degraded: true, Err: cause}
 	if fallback := c.method.engine.fallbackOf(rule); fallback != nil {
 		req := *l.latest
-		req.Wait = max(req.Wait-time.Since(start), 0)
+		req.Wait, req.Lease = max(req.Wait-time.Since(start), 0), fallbackLease
 		lease, err := fallback.Acquire(c.handlerCtx, req)
 		if busy := c.lockBusy(rule, err); busy != nil {
 			d.Result, d.Reason, d.Waited = telemetry.Refused, busy.Reason, time.Since(start)

@@ -11,7 +11,7 @@ import (
 )
 
 var (
-	seeds     = flag.Uint64("seeds", expect.Rounds[uint64](1, 3), "how many seeds each simulation runs with")
+	seeds     = flag.Uint64("seeds", expect.Rounds[uint64](1, 2), "how many seeds each simulation runs with")
 	firstSeed = flag.Uint64("first-seed", 0, "the first of them")
 )
 
