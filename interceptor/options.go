@@ -98,8 +98,8 @@ func WithUser(user func(ctx context.Context) string) Option {
 // caller as it is; any other refuses the call with RULE_EVALUATION_FAILED and
 // UNAVAILABLE. A value that an expression cannot use gives INTERNAL.
 //
-// The exception is a metered call that outlasts its resets_at: [Spend] then runs
-// value again, at most once a second for each rule, until it has the next end.
+// The exception is a metered call whose limits read the variable. While it spends,
+// value runs again about every 750ms for each rule, so that a new plan reaches it.
 func WithVar(name string, value func(ctx context.Context, req proto.Message) (string, error)) Option {
 	relayed := func(ctx context.Context, req proto.Message) (string, error) {
 		return value(withRelayedHeaders(ctx), req)
