@@ -36,6 +36,7 @@ func (c *ruleCompiler) checkSameCounters(r *RateLimit) {
 	c.agree("limit", describeLimits(r), describeLimits(first.rule), first.method)
 	c.agree("algorithm", r.Algorithm.String(), first.rule.Algorithm.String(), first.method)
 	c.agree("store", describeStore(r.Store), describeStore(first.rule.Store), first.method)
+	c.agreeOnKeyTypes(r.key, first.rule.key, first.method)
 	// A threshold could be crossed on a method that does not announce it.
 	c.agree("limit", fmt.Sprint("notify_at ", r.NotifyAt), fmt.Sprint("notify_at ", first.rule.NotifyAt), first.method)
 	// A dry run would use up the other's counters.

@@ -177,6 +177,7 @@ func TestMistakesAcrossDeclarations(t *testing.T) {
 		{service(shared(`limit: {count: 1, calendar: CALENDAR_DAY}`), shared(`limit: {count: 1, calendar: CALENDAR_DAY, time_zone: "Asia/Tokyo"}`)), "in Asia/Tokyo here"},
 		{service(shared(`limit: {count: 1, resets_at: "vars.plan"}`), shared(`limit: {count: 1, resets_at: "request.at"}`)), "until (request.at) here"},
 		{onService(limit(`each_message: true metered: true`), "rpc A(stream Req) returns (Res);"), "each_message: a metered rule"},
+		{service(limit(`shared: true key: "request.from"`), limit(`shared: true key: "request.i32"`)), "key[0]: is a number here but a string"},
 		{service(`lock: {name: "l"}`, `lock: {name: "l" store: "a"}`), "store: is"},
 		{service(`lock: {name: "l" key: "request.from"}`, `lock: {name: "l" for_each: "request.numbers"}`), "is a number here but a string"},
 		{onService(`extends: "test.v1.S"`, ""), "cycle: test.v1.S -> test.v1.S"},

@@ -40,7 +40,6 @@ var Needs = []Need{
 	{Name: "mget", For: ForCalls, trial: "KEY"},
 	{Name: "set", For: ForCalls, Direct: true, trial: "KEY 0 XX"}, // Redis 6.2 holds no script to min-replicas-to-write
 	{Name: "setrange", For: ForCalls, trial: "KEY x 0", refusal: "not an integer"},
-	{Name: "incrby", For: ForCalls, trial: "KEY x", refusal: "not an integer"},
 	{Name: "del", For: ForCalls, trial: "KEY"},
 	{Name: "exists", For: ForCalls, trial: "KEY"},
 	{Name: "pexpire", For: ForCalls, trial: "KEY 1"},

@@ -21,7 +21,8 @@
 //   vars.x          a value that the server computes in Go
 //   method          "/package.Service/Method"
 //
-// count_if, final_cost and store_if run after the handler, and can also read:
+// count_if, final_cost, store_if and spend run on the handler's answer, and can
+// also read:
 //
 //   response        empty after an error; on a stream, the last message sent,
 //                   even if the stream then ended with an error
@@ -416,7 +417,7 @@ type RateLimit struct {
 	// Expression, bool, after the handler. Only calls for which it is true count:
 	// "response.sent". The cost is reserved before the handler runs and returned
 	// afterwards, so parallel calls cannot slip past the limit. A rule with
-	// count_if, final_cost or metered is called an outcome limit.
+	// count_if or final_cost is called an outcome limit.
 	CountIf string `protobuf:"bytes,8,opt,name=count_if,json=countIf,proto3" json:"count_if,omitempty"`
 	// Expression, integer, after the handler. What the call really cost, charged
 	// in place of `cost`: "response.used_tokens". On a stream it needs `cost` too,
@@ -451,13 +452,13 @@ type RateLimit struct {
 	// By default each method has counters of its own, even for an inherited rule.
 	Shared bool `protobuf:"varint,13,opt,name=shared,proto3" json:"shared,omitempty"`
 	// On a stream, charges for every message received, with that message as
-	// `request`, and not for opening the stream. Not for outcome limits.
+	// `request`, and not for opening the stream. Not for outcome or metered limits.
 	EachMessage bool `protobuf:"varint,14,opt,name=each_message,json=eachMessage,proto3" json:"each_message,omitempty"`
 	// Lets a replica take up to this many units of a busy key at once, and hand
 	// them out with no round trip. They are charged first, so the limit is never
 	// exceeded, but a call can be refused while other replicas hold units. Unused
 	// ones go back within a second. For fixed windows, calendars and resets_at;
-	// not with wait, ban or an outcome limit.
+	// not with wait, ban, metered or an outcome limit.
 	Prefetch uint64 `protobuf:"varint,20,opt,name=prefetch,proto3" json:"prefetch,omitempty"`
 	// Lets `protoguard top` list the keys that were charged and refused most. The
 	// values of those keys are then stored in Redis unhashed, for up to 16 minutes,
