@@ -41,7 +41,7 @@ type commandLine struct {
 	state    `group:"State"`
 	database `group:"State"`
 
-	Timeout time.Duration    `help:"Longest wait for the server, and for each reply from Redis or the ledger." default:"5s" env:"PROTOGUARD_TIMEOUT"`
+	Timeout time.Duration    `help:"Longest wait for the server, and for each reply from Redis, the ledger or the identity service." default:"5s" env:"PROTOGUARD_TIMEOUT"`
 	JSON    bool             `help:"Print the result as JSON."`
 	Version kong.VersionFlag `help:"Print the version."`
 

@@ -23,6 +23,7 @@ import (
 	"google.golang.org/protobuf/reflect/protoregistry"
 	"google.golang.org/protobuf/types/descriptorpb"
 
+	identityv1 "github.com/protoguard/protoguard/proto/protoguard/identity/v1"
 	protoguardv1 "github.com/protoguard/protoguard/proto/protoguard/v1"
 	"github.com/protoguard/protoguard/rules"
 )
@@ -49,7 +50,7 @@ func (s *source) reflect(ctx context.Context) (*protoregistry.Files, []string, e
 	}
 	defer conn.Close()
 
-	r := reflector{services: map[string]bool{}}
+	r := reflector{services: map[string]bool{}, forProxy: s.forProxy}
 	var services []string
 	if r.stream, err = reflectionpb.NewServerReflectionClient(conn).ServerReflectionInfo(ctx); err == nil {
 		services, err = r.fetchServices(s.Service, s.policies)
@@ -57,10 +58,14 @@ func (s *source) reflect(ctx context.Context) (*protoregistry.Files, []string, e
 	if err != nil {
 		return nil, nil, fmt.Errorf("%w from %s: %s%s", errReflection, s.Server, status.Convert(err).Message(), s.advice(err))
 	}
+	stripped := s.forProxy && r.optionsStripped()
 	// Otherwise the server would log a cancelled call.
 	_ = r.stream.CloseSend()
 	_, _ = r.stream.Recv()
-	files, err := link(r.files)
+	if stripped {
+		return nil, nil, errStripped
+	}
+	files, err := linkReflected(r.files)
 	return files, services, err
 }
 
@@ -122,6 +127,7 @@ type reflector struct {
 	// services holds the names in files, since a server would send a whole file
 	// again for each of its services.
 	services map[string]bool
+	forProxy bool
 }
 
 // fetchServices fetches the named services or else all, those that the policy files
@@ -134,7 +140,9 @@ func (r *reflector) fetchServices(names []string, policies []rules.PolicyFile) (
 			return nil, err
 		}
 		for _, service := range reply.GetListServicesResponse().GetService() {
-			symbols = append(symbols, service.GetName())
+			if !r.forProxy || service.GetName() != identityv1.IdentityService_ServiceDesc.ServiceName { // callers cannot reach it
+				symbols = append(symbols, service.GetName())
+			}
 		}
 	}
 	var found []string

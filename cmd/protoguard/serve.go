@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"net/netip"
 	"os"
 	"os/signal"
@@ -14,6 +15,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/dustin/go-humanize"
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/protoguard/protoguard/internal/engine"
@@ -37,7 +39,7 @@ type serveCommand struct {
 	UserHeader   string   `group:"Who is calling" help:"The header in which a trusted proxy names the user." placeholder:"NAME" xor:"user" env:"PROTOGUARD_USER_HEADER"`
 	TrustedProxy []string `group:"Who is calling" help:"The addresses or networks of the proxies in front of this one, or 'none'." placeholder:"CIDR" env:"PROTOGUARD_TRUSTED_PROXY"`
 
-	MaxMessageSize int           `group:"Running" help:"The largest request or response in bytes, once decompressed." default:"4194304" env:"PROTOGUARD_MAX_MESSAGE_SIZE"`
+	MaxMessageSize string        `group:"Running" help:"The largest request or response, once decompressed: bytes, or a size such as 16MiB." default:"4MiB" env:"PROTOGUARD_MAX_MESSAGE_SIZE"`
 	MaxStreams     int           `group:"Running" help:"The most calls and streams that may be open." default:"20000" env:"PROTOGUARD_MAX_STREAMS"`
 	MetricsListen  string        `group:"Running" help:"Serve /metrics, /readyz and /livez here, over plain HTTP." placeholder:"ADDR" env:"PROTOGUARD_METRICS_LISTEN"`
 	StopDelay      time.Duration `group:"Running" help:"After SIGTERM, go on serving for this long while /readyz fails." env:"PROTOGUARD_STOP_DELAY"`
@@ -83,6 +85,9 @@ func (c *serveCommand) Run(s *session) error {
 	if err != nil {
 		return err
 	}
+	if err := p.CheckIdentity(ctx); err != nil {
+		return fmt.Errorf("--identify: %w", err)
+	}
 	listener, err := listen(c.Listen)
 	if err != nil {
 		return fmt.Errorf("--listen: %w", err)
@@ -122,14 +127,19 @@ func (c *serveCommand) Run(s *session) error {
 func (c *serveCommand) proxyConfig(s *session, logger *slog.Logger) (config proxy.Config, err error) {
 	config = proxy.Config{
 		UserHeader: strings.ToLower(strings.TrimSpace(c.UserHeader)), IdentityTimeout: s.Timeout,
-		MaxMessageSize: c.MaxMessageSize, MaxStreams: c.MaxStreams, Workers: workers, Logger: logger,
+		MaxStreams: c.MaxStreams, Workers: workers, Logger: logger,
 	}
 	if config.TrustedProxies, err = parseProxies(c.TrustedProxy); err != nil {
 		return config, err
 	}
+	size, err := humanize.ParseBytes(strings.TrimSpace(c.MaxMessageSize))
+	if err != nil || size == 0 || size > math.MaxInt32 {
+		return config, fmt.Errorf("--max-message-size: %q is no size above zero and below 2GiB, such as 16MiB", c.MaxMessageSize)
+	}
+	config.MaxMessageSize = int(size)
 	switch name := config.UserHeader; {
-	case c.MaxMessageSize <= 0 || c.MaxStreams <= 0:
-		return config, errors.New("--max-message-size and --max-streams must be above zero")
+	case c.MaxStreams <= 0:
+		return config, errors.New("--max-streams must be above zero")
 	case c.UserHeader != "" && (!httpguts.ValidHeaderFieldName(name) || strings.HasPrefix(name, "protoguard")):
 		return config, fmt.Errorf("--user-header: %q cannot be used: give a name such as x-user", c.UserHeader)
 	case name != "" && len(config.TrustedProxies) == 0:
@@ -137,9 +147,11 @@ func (c *serveCommand) proxyConfig(s *session, logger *slog.Logger) (config prox
 	case s.Postgres != "":
 		return config, errors.New("the proxy cannot keep idempotency records in PostgreSQL: drop --postgres or PROTOGUARD_POSTGRES; a ledger's flag is --ledger")
 	case s.Server == "" && s.CACert+s.Cert+s.ServerName != "":
-		return config, errors.New("--ca-cert, --cert and --server-name are for --server: the upstream has --upstream-ca, --upstream-cert and --upstream-server-name")
-	case strings.TrimSpace(c.Upstream) == strings.TrimSpace(c.Listen):
-		return config, errors.New("--upstream and --listen are the same, so the proxy would call itself")
+		return config, errors.New("--ca-cert, --cert and --server-name are for --server: TLS for callers has --tls-cert and --tls-key, and the upstream has --upstream-ca, --upstream-cert and --upstream-server-name")
+	case reaches(c.Upstream, c.Listen):
+		return config, errors.New("--upstream and --listen are the same address, so the proxy would call itself")
+	case reaches(c.Identify, c.Listen):
+		return config, errors.New("--identify and --listen are the same address, so the proxy would call itself")
 	}
 	if config.TLS, err = c.credentials(); err != nil {
 		return config, err

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/redis/go-redis/v9"
 	"google.golang.org/grpc/connectivity"
 	"google.golang.org/protobuf/reflect/protoregistry"
 
@@ -96,7 +97,7 @@ func (c *serveCommand) openGuard(ctx context.Context, s *session, config proxy.C
 		}
 		opts = append(opts, interceptor.WithLedger(book))
 	}
-	stores, err := c.storeOptions(s, config)
+	stores, err := c.storeOptions(ctx, s, config)
 	if err != nil {
 		return nil, err
 	}
@@ -129,7 +130,7 @@ func (c *serveCommand) callerOptions(config proxy.Config, set *policy.Set) (opts
 	return opts
 }
 
-func (c *serveCommand) storeOptions(s *session, config proxy.Config) (opts []interceptor.Option, _ error) {
+func (c *serveCommand) storeOptions(ctx context.Context, s *session, config proxy.Config) (opts []interceptor.Option, _ error) {
 	if s.Redis == "" {
 		config.Logger.Warn("without --redis, state is in this process: no replica shares it, and a restart forgets it")
 		return nil, nil
@@ -137,6 +138,12 @@ func (c *serveCommand) storeOptions(s *session, config proxy.Config) (opts []int
 	client, err := s.openRedis()
 	if err != nil {
 		return nil, err
+	}
+	// A Redis that is away may return, but one that has refused these settings will do so again.
+	ctx, cancel := context.WithTimeout(ctx, s.Timeout)
+	defer cancel()
+	if err := client.Ping(ctx).Err(); redis.IsAuthError(err) || redis.HasErrorPrefix(err, "DB index") {
+		return nil, fmt.Errorf("--redis: check the user, the password and the database's number: %w", err)
 	}
 	if c.EvictionAllowed {
 		opts = append(opts, interceptor.WithEvictionAllowed())
@@ -162,6 +169,7 @@ func migratedLedger(ctx context.Context, s *session, logger *slog.Logger) (*ledg
 
 // readRules falls back on the upstream's reflection, and waits for it: a sidecar may start first.
 func (c *serveCommand) readRules(ctx context.Context, s *session, config proxy.Config) (*protoregistry.Files, []string, error) {
+	s.forProxy = true
 	if s.given() {
 		return s.read(ctx, s.Timeout)
 	}
@@ -185,7 +193,7 @@ func (c *serveCommand) readRules(ctx context.Context, s *session, config proxy.C
 func checkServable(set *policy.Set) error {
 	if len(set.Plans()) == 0 {
 		return errors.New("no method has a rule, so the proxy would guard nothing\n" +
-			"some servers' reflection leaves out options: give --image FILE (from `buf build -o FILE`), or --policy-file")
+			"some servers' reflection leaves out options: " + useImage)
 	}
 	var mistakes []error
 	for _, plan := range set.Plans() {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"fmt"
 	"net"
 	"net/http"
@@ -30,14 +31,14 @@ func newMonitor(served bool) (*monitor, error) {
 
 // serve leaves Redis out of readiness. Each rule says what it does without Redis, and
 // all replicas would leave the load balancer together.
-func (*monitor) serve(listener net.Listener, stopping *atomic.Bool, ready func() error) error {
+func (*monitor) serve(listener net.Listener, stopping *atomic.Bool, ready func(context.Context) error) error {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.Handler())
 	mux.HandleFunc("GET /livez", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
-	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
+	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, r *http.Request) {
 		if stopping.Load() {
 			http.Error(w, "the proxy is stopping", http.StatusServiceUnavailable)
-		} else if err := ready(); err != nil {
+		} else if err := ready(r.Context()); err != nil {
 			http.Error(w, err.Error(), http.StatusServiceUnavailable)
 		} else {
 			fmt.Fprintln(w, "ok")

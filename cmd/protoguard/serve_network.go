@@ -8,6 +8,8 @@ import (
 	"io/fs"
 	"net"
 	"os"
+	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -57,7 +59,7 @@ func (u *upstreamFlags) server(flag, addr, serverName string, plaintext bool) (s
 		return server, fmt.Errorf("%s: %w", flag, err)
 	}
 	host, _, _ := net.SplitHostPort(address)
-	local := host == "" || strings.EqualFold(host, "localhost") || clientip.Parse(host).IsLoopback()
+	local := host == "" || strings.EqualFold(host, "localhost") || clientip.Parse(host).IsLoopback() || net.ParseIP(host).IsUnspecified()
 	if server.Target = "dns:///" + address; network == "unix" {
 		server.Target, local = "unix:"+address, true
 	}
@@ -110,6 +112,37 @@ func parseAddress(addr string) (network, address string, _ error) {
 		return "", "", fmt.Errorf("%q is not HOST:PORT or unix:PATH", addr)
 	}
 	return "tcp", addr, nil
+}
+
+// reaches reports whether a call to target could arrive at a listener on addr.
+func reaches(target, addr string) bool {
+	targetNetwork, target, targetErr := parseAddress(target)
+	network, addr, err := parseAddress(addr)
+	if targetErr != nil || err != nil || targetNetwork != network {
+		return false
+	}
+	if network == "unix" {
+		target, _ = filepath.Abs(target)
+		addr, _ = filepath.Abs(addr)
+		return target == addr
+	}
+	host, port, _ := net.SplitHostPort(target)
+	listener, err := net.ResolveTCPAddr(network, addr)
+	if number, _ := net.LookupPort(network, port); err != nil || number != listener.Port {
+		return false
+	}
+	if host == "" || net.ParseIP(host).IsUnspecified() {
+		host = "localhost"
+	}
+	ips, _ := net.LookupIP(host) // a name that is not known yet is not this host's
+	if listener.IP != nil && !listener.IP.IsUnspecified() {
+		return slices.ContainsFunc(ips, listener.IP.Equal)
+	}
+	own, _ := net.InterfaceAddrs()
+	return slices.ContainsFunc(ips, net.IP.IsLoopback) || slices.ContainsFunc(own, func(a net.Addr) bool {
+		assigned, ok := a.(*net.IPNet)
+		return ok && slices.ContainsFunc(ips, assigned.IP.Equal)
+	})
 }
 
 func listen(addr string) (net.Listener, error) {

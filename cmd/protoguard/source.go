@@ -51,6 +51,8 @@ type source struct {
 	certAsked  atomic.Bool // the server wanted a client certificate, and there was none
 	// transport, if set, takes the place of the flags for TLS.
 	transport credentials.TransportCredentials
+	// forProxy says that the rules will be enforced, and that the server may be in any language.
+	forProxy bool
 }
 
 func (s *source) given() bool { return s.Image != "" || s.Server != "" }

@@ -56,6 +56,16 @@ func (h *Lease) Release() error {
 	return nil
 }
 
+// LeaveToLapse keeps Release from freeing the locks that ctx runs under, for work that may go on
+// elsewhere. They end with their leases. It must not run at the same time as Release.
+func LeaveToLapse(ctx context.Context) {
+	for h := leaseFrom(ctx); h != nil; h = h.outer {
+		h.mu.Lock()
+		h.claims = nil
+		h.mu.Unlock()
+	}
+}
+
 // stop ends the work under the lock.
 func (h *Lease) stop() {
 	h.stopRenewing()

@@ -2,6 +2,8 @@ package proxy_test
 
 import (
 	"context"
+	"errors"
+	"net"
 	"strings"
 	"testing"
 	"time"
@@ -9,6 +11,7 @@ import (
 	"golang.org/x/net/http2"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
@@ -134,8 +137,8 @@ func TestWhatHTTP2SaysOfACall(t *testing.T) {
 			p := proxytest.Start(t, binary, "--upstream", server.addr, "--image", image(t, rig.Methods{"Pay": trusting, "Stream": oneAnHour}))
 			client := rig.Dial(t, p.Addr)
 			client.Call("Pay", &request{}, key, "k").Is(c.outcome)
-			expect.Equal(t, "times sent", server.requests.Load(), 1)
 			if !c.free {
+				expect.Equal(t, "times sent", server.requests.Load(), 1)
 				wantUnknownOutcome(t, client)
 				return
 			}
@@ -144,9 +147,75 @@ func TestWhatHTTP2SaysOfACall(t *testing.T) {
 				r, _ := client.Stream(t.Context(), "Stream", &request{}, 1)
 				r.Is(c.outcome)
 			}
-			expect.Equal(t, "times sent in all", server.requests.Load(), 4)
+			expect.Equal(t, "two attempts at most for each call", server.requests.Load() <= 8, true)
 		})
 	}
+}
+
+// turnAwayFirst serves one connection. Once a request's first bytes have come, it calls prepare and sends GOAWAY.
+func turnAwayFirst(listener net.Listener, prepare func()) {
+	conn, err := listener.Accept()
+	if err != nil {
+		return
+	}
+	new(frameServer).serve(conn, func(f *http2.Framer, _ uint32) {
+		for frame, err := f.ReadFrame(); err == nil && frame.Header().Type != http2.FrameData; {
+			frame, err = f.ReadFrame()
+		}
+		prepare()
+		_ = f.WriteGoAway(0, http2.ErrCodeNo, nil)
+	})
+}
+
+func TestACallBeyondAGoAwayMovesToANewConnection(t *testing.T) {
+	t.Parallel()
+	rules := image(t, rig.Methods{"Pay": lockedQuota + anonymous, "Stream": oneAnHour, "Free": ""})
+	for _, method := range []string{"Pay", "Stream", "Free"} {
+		for _, size := range []int{1, 1 << 20} { // by default, gRPC keeps 256 KiB for another attempt
+			u, listener := newUpstream(t), proxytest.Listen(t)
+			go turnAwayFirst(listener, func() { u.serve(listener) })
+			received := make(chan int, 2)
+			u.handleWith(func(s grpc.ServerStream) error {
+				req := new(request)
+				err := s.RecvMsg(req)
+				received <- len(req.GetId())
+				return errors.Join(err, s.SendMsg(new(response)))
+			})
+			c := rig.Dial(t, proxytest.Start(t, binary, "--image", rules, "--upstream", listener.Addr().String()).Addr)
+			c.Call(method, &request{Id: strings.Repeat("x", size)}, key, "k").Is(rig.OK)
+			expect.Equal(t, "calls", u.calls(), 1)
+			expect.Equal(t, "the request's size", <-received, size)
+		}
+	}
+}
+
+func TestACallBeyondTheGoAwayOfAStoppedUpstreamIsFree(t *testing.T) {
+	t.Parallel()
+	listener := proxytest.Listen(t)
+	go turnAwayFirst(listener, func() { _ = listener.Close() })
+	p := proxytest.Start(t, binary, "--image", image(t, rig.Methods{"Pay": everyCharge + anonymous}), "--upstream", listener.Addr().String())
+	c := rig.Dial(t, p.Addr)
+	for range 2 {
+		c.Call("Pay", &request{}, key, "k").Is("Unavailable")
+	}
+	expect.Equal(t, "failures", p.Metric(`protoguard_proxy_upstream_failures_total{outcome="not_delivered"}`), 2)
+}
+
+func TestReadinessOutlastsAConnection(t *testing.T) {
+	t.Parallel()
+	u := newUpstream(t, grpc.KeepaliveParams(keepalive.ServerParameters{MaxConnectionAge: 50 * time.Millisecond}))
+	p := proxytest.Start(t, binary, "--image", image(t, rig.Methods{"Get": plenty}), "--upstream", u.serve(proxytest.Listen(t)), "--identify", "upstream")
+	p.AwaitReady()
+	for range 20 {
+		time.Sleep(20 * time.Millisecond)
+		_, err := p.Get("/readyz")
+		expect.NoError(t, err)
+	}
+	u.server.Stop()
+	expect.Await(t, "readiness to fail", func() bool {
+		_, err := p.Get("/readyz")
+		return err != nil
+	})
 }
 
 func TestTheUpstreamCanSayThatNothingHappened(t *testing.T) {

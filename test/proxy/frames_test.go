@@ -67,6 +67,11 @@ func headerBlock(pairs ...string) []byte {
 // callByFrames sends an empty request with headers that gRPC's client would refuse, and returns its grpc-status.
 func callByFrames(t *testing.T, addr, method string, headers ...string) string {
 	t.Helper()
+	return pingAndCall(t, addr, method, 0, headers...)
+}
+
+func pingAndCall(t *testing.T, addr, method string, pings int, headers ...string) string {
+	t.Helper()
 	conn, err := net.Dial("tcp", addr)
 	expect.NoError(t, err)
 	defer conn.Close()
@@ -74,6 +79,9 @@ func callByFrames(t *testing.T, addr, method string, headers ...string) string {
 	f := http2.NewFramer(conn, conn)
 	f.ReadMetaHeaders = hpack.NewDecoder(4096, nil)
 	_ = f.WriteSettings()
+	for range pings {
+		_ = f.WritePing(false, [8]byte{})
+	}
 	_ = f.WriteHeaders(http2.HeadersFrameParam{StreamID: 1, EndHeaders: true, BlockFragment: headerBlock(append([]string{
 		":method", "POST", ":scheme", "http", ":authority", addr, ":path", rig.FullMethod(method), "content-type", "application/grpc",
 	}, headers...)...)})

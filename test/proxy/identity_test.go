@@ -1,17 +1,22 @@
 package proxy_test
 
 import (
+	"context"
+	"fmt"
 	"net/url"
 	"strconv"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/protoguard/protoguard/interceptor"
 	"github.com/protoguard/protoguard/internal/testing/expect"
+	"github.com/protoguard/protoguard/internal/testing/proxytest"
 	"github.com/protoguard/protoguard/internal/testing/redistest"
 	"github.com/protoguard/protoguard/internal/testing/rig"
 	identityv1 "github.com/protoguard/protoguard/proto/protoguard/identity/v1"
@@ -44,6 +49,34 @@ func TestARefusedCallerGetsNoReplayAndIsNotCounted(t *testing.T) {
 	}
 	f.identifyWith(nil)
 	f.Call("Pay", req, key, "k", auth, "ann with a new token").Is(rig.Replayed).Says("run 1")
+}
+
+func TestAnIdentityServiceThatIsSetUpWrongly(t *testing.T) {
+	t.Parallel()
+	rules := image(t, rig.Methods{"Get": plenty})
+	for code, advice := range map[codes.Code]string{codes.Unauthenticated: "exempt", codes.PermissionDenied: "exempt", codes.Unimplemented: "does not implement"} {
+		var wrong atomic.Bool
+		u := newUpstream(t, grpc.UnaryInterceptor(func(ctx context.Context, req any, _ *grpc.UnaryServerInfo, next grpc.UnaryHandler) (any, error) {
+			if wrong.Load() {
+				return nil, status.Error(code, "middleware")
+			}
+			return next(ctx, req)
+		}))
+		flags := []string{"--image", rules, "--upstream", u.serve(proxytest.Listen(t)), "--identify", "upstream", "--timeout", "1m"}
+		p := proxytest.Start(t, binary, flags...)
+		c := rig.Dial(t, p.Addr)
+
+		wrong.Store(true)
+		contains(t, refusal(t, flags...), "--identify", advice)
+		c.Call("Get", &request{}, auth, "ann").Is("Unavailable")
+		contains(t, p.Log(), advice, "middleware")
+		_, err := p.Get("/readyz")
+		contains(t, fmt.Sprint(err), "503", advice)
+
+		wrong.Store(false)
+		p.AwaitReady()
+		c.Call("Get", &request{}, auth, "ann").Is(rig.OK)
+	}
 }
 
 func TestRulesReadTheUserAndVars(t *testing.T) {

@@ -13,7 +13,6 @@ import (
 	"testing"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
@@ -125,13 +124,16 @@ func (u *upstream) identifyWith(identify func(*identityv1.IdentifyRequest) (*ide
 func (u *upstream) Identify(_ context.Context, req *identityv1.IdentifyRequest) (*identityv1.IdentifyResponse, error) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
+	if len(req.GetHeaders()) == 0 { // the proxy's check
+		return &identityv1.IdentifyResponse{}, nil
+	}
 	if u.questions++; u.identify != nil {
 		return u.identify(req)
 	}
 	if user := req.GetHeaders()["authorization"]; user != "" {
 		return &identityv1.IdentifyResponse{User: user}, nil
 	}
-	return nil, status.Error(codes.Unauthenticated, "who?")
+	return &identityv1.IdentifyResponse{Refusal: &identityv1.IdentifyResponse_Refusal{Message: "who?"}}, nil
 }
 
 func (u *upstream) asked() int {

@@ -46,6 +46,8 @@ func TestAMistakeStopsTheStart(t *testing.T) {
 		return `rate_limit: {name: "r" key: "` + key + `" limit: {count: 1 per: "1h"}}`
 	}
 	addr := proctest.Address(proctest.Port(t))
+	_, port, _ := net.SplitHostPort(addr)
+	locked := redistest.Start(t, redistest.WithPassword("right")).Addr
 	for _, c := range []struct{ rule, flags, advice string }{
 		{keyed("user"), "", "add --identify or --user-header"},
 		{"idempotency: {}", "", "add --identify or --user-header"},
@@ -59,6 +61,18 @@ func TestAMistakeStopsTheStart(t *testing.T) {
 		{plenty, "--threshold-webhook billing/hook", "begins with http://"},
 		{plenty, "--postgres postgres://127.0.0.1/billing", "a ledger's flag is --ledger"},
 		{plenty, "--ca-cert ca.pem", "--upstream-ca"},
+		{plenty, "--cert a.pem --cert-key a.key", "--tls-cert"},
+		{plenty, "--listen " + port, "would call itself"},
+		{plenty, "--listen :" + port, "would call itself"},
+		{plenty, "--listen " + addr + " --upstream localhost:" + port, "would call itself"},
+		{plenty, "--listen " + addr + " --upstream 0.0.0.0:" + port, "would call itself"},
+		{plenty, "--listen unix:socket --identify unix:./socket", "--identify and --listen"},
+		{plenty, "--timeout 1m --redis redis://:wrong@" + locked, "WRONGPASS"},
+		{plenty, "--timeout 1m --redis redis://" + locked, "NOAUTH"},
+		{plenty, "--timeout 1m --redis redis://:right@" + locked + "/99", "DB index"},
+		{plenty, "--max-message-size 0", "above zero"},
+		{plenty, "--max-message-size 4GiB", "below 2GiB"},
+		{plenty, "--max-message-size large", "such as 16MiB"},
 		{plenty, "--ledger mysql://billing", "--ledger takes postgres://"},
 		{"", "", "no method has a rule"},
 		{plenty, "--trusted-proxy nginx", "no address or network"},
@@ -110,6 +124,14 @@ func TestRulesFromReflection(t *testing.T) {
 	contains(t, listed.String(), "test.v1.S")
 }
 
+// Servers print that address, so people copy it.
+func TestEveryInterfaceIsThisHost(t *testing.T) {
+	t.Parallel()
+	_, port, _ := net.SplitHostPort(newUpstream(t).serve(proxytest.Listen(t)))
+	p := proxytest.Start(t, binary, "--image", image(t, rig.Methods{"Get": plenty}), "--upstream", "0.0.0.0:"+port)
+	rig.Dial(t, p.Addr).Call("Get", &request{}).Is(rig.OK)
+}
+
 func TestUnixSockets(t *testing.T) {
 	t.Parallel()
 	dir := proctest.TempDir(t)
@@ -131,7 +153,7 @@ func TestUnixSockets(t *testing.T) {
 
 func TestBounds(t *testing.T) {
 	t.Parallel()
-	f := start(t, rig.Methods{"Get": plenty}, "--max-streams", "2", "--max-message-size", "1000")
+	f := start(t, rig.Methods{"Get": plenty}, "--max-streams", "2", "--max-message-size", "1 KiB")
 	for _, compression := range []string{"", gzip.Name} {
 		err := f.Conn.Invoke(t.Context(), rig.FullMethod("Get"), &request{Id: strings.Repeat("x", 2000)}, new(response), grpc.UseCompressor(compression))
 		expect.Equal(t, "a large request", status.Code(err), codes.ResourceExhausted)
@@ -179,7 +201,7 @@ func TestAStopCutsOffWhatOutlastsIt(t *testing.T) {
 	awaitExit(t, f.proxy)
 	next := start(t, methods, flags...)
 	next.Call("Pay", &request{}, key, "k").Is(unknown)
-	next.Call("Pay", &request{}).Is(rig.OK)
+	next.Call("Pay", &request{}).Is(rig.Busy) // the upstream may still be at work
 }
 
 func awaitExit(t *testing.T, p *proxytest.Proxy) {

@@ -96,6 +96,37 @@ func TestMetadataAndStatusPass(t *testing.T) {
 	}
 }
 
+func TestACallerMayPingAsOftenAsItLikes(t *testing.T) {
+	t.Parallel()
+	expect.Equal(t, "the status", pingAndCall(t, start(t, eachWay).proxy.Addr, "Free", 10), "0")
+}
+
+// A client in Go turns such a status into INTERNAL, with a message that has all that it received.
+func TestAStatusWhoseDetailsNameAnotherCodePasses(t *testing.T) {
+	t.Parallel()
+	f := start(t, rig.Methods{"Free": "", "Stream": plenty, "Pay": anonymous})
+	details, err := proto.Marshal(status.New(codes.NotFound, "other").Proto())
+	expect.NoError(t, err)
+	direct := rig.Dial(t, f.listener.Addr().String())
+	for _, code := range []codes.Code{codes.FailedPrecondition, codes.OK} {
+		f.handleWith(func(s grpc.ServerStream) error {
+			s.SetTrailer(metadata.Pairs("grpc-status-details-bin", string(details)))
+			if code == codes.OK {
+				return s.SendMsg(new(response))
+			}
+			return status.Error(code, "nö, \"100%\"\n")
+		})
+		ctx := metadata.AppendToOutgoingContext(t.Context(), key, code.String())
+		want := finish(open(t, ctx, direct.Conn, rig.FullMethod("Free")), &request{}).Message()
+		contains(t, want, "grpc-status="+code.String())
+		before := f.calls()
+		for _, method := range []string{"Free", "Stream", "Pay", "Pay"} {
+			expect.Equal(t, method, finish(open(t, ctx, f.Conn, rig.FullMethod(method)), &request{}).Message(), want)
+		}
+		expect.Equal(t, "calls beside the replay", f.calls()-before, 3)
+	}
+}
+
 func TestDeadlinesAndCancellationPass(t *testing.T) {
 	t.Parallel()
 	f := start(t, eachWay)

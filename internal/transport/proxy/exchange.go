@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"strings"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -24,7 +23,7 @@ var (
 
 const cutOffMessage = "the server's answer was lost, and the call may have taken effect"
 
-// An exchange is a call's one attempt at the upstream.
+// An exchange is a call's stream to the upstream.
 type exchange struct {
 	grpc.ClientStream
 	progress
@@ -32,6 +31,8 @@ type exchange struct {
 	conn   *connection
 	ctx    context.Context
 	cancel context.CancelCauseFunc
+	// kept is about how much memory gRPC holds for a second attempt. It belongs to the goroutine that sends.
+	kept int
 }
 
 var (
@@ -52,7 +53,6 @@ func (c *call) open(ctx context.Context, shape *grpc.StreamDesc) (_ *exchange, e
 		defer x.close()
 		return nil, x.failed(err)
 	}
-	x.opened.Store(true)
 	return x, nil
 }
 
@@ -75,6 +75,27 @@ func (x *exchange) close() {
 	if x.conn != nil {
 		x.conn.release()
 	}
+}
+
+// send forwards a request. gRPC keeps the requests until the upstream answers, in case it turns the
+// call away. That ends after a window's worth, which one request of any size may exceed.
+func (x *exchange) send(request *wire) error {
+	const overhead = 256 // so that empty messages count
+	if x.kept > streamWindow {
+		x.Context() // its documented effect is to rule out another attempt
+	} else {
+		x.kept += request.data.Len() + overhead
+	}
+	return x.SendMsg(request)
+}
+
+// receive returns the next response, or how the call has ended: io.EOF for OK.
+func (x *exchange) receive(response *wire) error {
+	err := x.RecvMsg(response)
+	if status.Code(err) == codes.Internal && x.answered.Load() && len(x.Trailer()[detailsTrailer]) == 1 {
+		return asSent(err)
+	}
+	return err
 }
 
 // forwardHeader waits for the upstream's header. If its answer has none, the caller's has none
@@ -105,24 +126,16 @@ func (x *exchange) end(ctx context.Context, err error) error {
 		x.call.forwarding.Delivery = engine.AnsweredWithoutEffect
 	}
 	if err != nil && len(status.Convert(err).Proto().GetDetails()) > 0 {
-		delete(trailer, "grpc-status-details-bin") // it is in err
+		delete(trailer, detailsTrailer) // it is in err
 	}
 	_ = grpc.SetTrailer(ctx, forCaller(trailer)) // fails if the caller has left
 	return err
 }
 
-// unreadable reports whether grpc-go has refused a response that is too large or badly compressed.
-// The upstream's status may have come meanwhile, and is not this one. An upstream in Go says the
-// same of a request, and taking that for a lost answer errs on the safe side.
-func unreadable(err error) bool {
-	st := status.Convert(err)
-	return (st.Code() == codes.ResourceExhausted || st.Code() == codes.Internal) && strings.HasPrefix(st.Message(), "grpc: ")
-}
-
 // failed ends a call that has no answer from the upstream, and returns the caller's error.
 func (x *exchange) failed(err error) error {
 	c, delivery := x.call, engine.CutOff
-	if !x.opened.Load() || x.turnedAway.Load() {
+	if !x.sent.Load() || !x.answered.Load() && x.compression.Load() == nil && turnedAway(err) {
 		delivery = engine.NotDelivered
 	}
 	c.forwarding.Delivery = delivery
@@ -135,7 +148,7 @@ func (x *exchange) failed(err error) error {
 			return cause.GRPCStatus().Err()
 		}
 		return status.FromContextError(x.ctx.Err()).Err()
-	case code == codes.DeadlineExceeded && !x.turnedAway.Load(): // the upstream's timer was ahead of ours
+	case code == codes.DeadlineExceeded: // the upstream's timer was ahead of ours
 		return status.FromContextError(context.DeadlineExceeded).Err()
 	case c.proxy.upstream.closed.Load():
 		return errStopping

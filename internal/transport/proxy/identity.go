@@ -8,9 +8,9 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/metadata"
@@ -113,10 +113,12 @@ func (peerOf) Header(ctx context.Context, name string) []string {
 
 // An identityClient asks an IdentityService, unless it remembers the answer.
 type identityClient struct {
-	conn      *grpc.ClientConn
+	conn      watched
 	timeout   time.Duration
 	cache     *identityCache
 	telemetry *telemetry
+	// checked says that the service has passed check, and has shown no mistake since.
+	checked atomic.Bool
 }
 
 func newIdentityClient(server Server, timeout time.Duration, t *telemetry) (*identityClient, error) {
@@ -125,7 +127,7 @@ func newIdentityClient(server Server, timeout time.Duration, t *telemetry) (*ide
 		return nil, err
 	}
 	conn.Connect()
-	return &identityClient{conn: conn, timeout: timeout, cache: newIdentityCache(maxIdentities), telemetry: t}, nil
+	return &identityClient{conn: watched{ClientConn: conn}, timeout: timeout, cache: newIdentityCache(maxIdentities), telemetry: t}, nil
 }
 
 func (i *identityClient) ask(ctx context.Context, req *identityv1.IdentifyRequest) (*identityv1.IdentifyResponse, error) {
@@ -134,20 +136,48 @@ func (i *identityClient) ask(ctx context.Context, req *identityv1.IdentifyReques
 		i.telemetry.identified(ctx, "cached")
 		return answer, nil
 	}
-	bounded, cancel := context.WithTimeout(ctx, i.timeout)
-	defer cancel()
-	answer, err := identityv1.NewIdentityServiceClient(i.conn).Identify(bounded, req)
-	switch st := status.Convert(err); {
-	case err == nil:
-		i.cache.put(req, answer, asked)
-	case st.Code() == codes.Unauthenticated, st.Code() == codes.PermissionDenied:
-		answer = &identityv1.IdentifyResponse{Refusal: &identityv1.IdentifyResponse_Refusal{Code: uint32(st.Code()), Message: st.Message()}}
-	case ctx.Err() != nil:
+	answer, err := i.call(ctx, req)
+	if err != nil && ctx.Err() != nil {
 		return nil, status.FromContextError(ctx.Err()).Err()
-	default:
+	} else if err != nil {
+		if mistake := setupMistake(err); mistake != nil {
+			err = mistake
+			i.checked.Store(false)
+		}
 		i.telemetry.identityFailed(ctx, err)
 		return nil, status.Error(codes.Unavailable, "the caller could not be identified")
 	}
+	i.cache.put(req, answer, asked)
 	i.telemetry.identified(ctx, "answered")
 	return answer, nil
+}
+
+func (i *identityClient) call(ctx context.Context, req *identityv1.IdentifyRequest) (*identityv1.IdentifyResponse, error) {
+	ctx, cancel := context.WithTimeout(ctx, i.timeout)
+	defer cancel()
+	return identityv1.NewIdentityServiceClient(i.conn.ClientConn).Identify(ctx, req)
+}
+
+// check asks about a call of method without headers, until the service has answered once.
+func (i *identityClient) check(ctx context.Context, method string) error {
+	if i.checked.Load() {
+		return nil
+	}
+	_, err := i.call(ctx, &identityv1.IdentifyRequest{Method: method})
+	code, mistake := status.Code(err), setupMistake(err)
+	i.checked.Store(mistake == nil && code != codes.Unavailable && code != codes.DeadlineExceeded && code != codes.Canceled)
+	return mistake
+}
+
+// setupMistake explains an error of the service that waiting will not mend, and is nil for any other.
+func setupMistake(err error) error {
+	switch status.Code(err) {
+	case codes.Unimplemented:
+		return fmt.Errorf("the server does not implement %s: %w", identityv1.IdentityService_Identify_FullMethodName, err)
+	case codes.Unauthenticated, codes.PermissionDenied:
+		return fmt.Errorf("the server has refused the proxy itself: exempt %s from its authentication, and refuse a caller with the field refusal, not with an error: %w",
+			identityv1.IdentityService_Identify_FullMethodName, err)
+	default:
+		return nil
+	}
 }

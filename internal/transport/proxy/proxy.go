@@ -112,23 +112,12 @@ func New(guard Guard, c Config) (_ *Proxy, err error) {
 		grpc.MaxHeaderListSize(maxHeaderSize),
 		grpc.StaticStreamWindowSize(streamWindow),
 		grpc.StaticConnWindowSize(connectionWindow),
-		// Callers may ping as often as gRPC's clients can, since the upstream may have allowed that.
-		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
+		// Callers may ping as often as they like, since the upstream may have allowed that. Zero would mean five minutes.
+		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: time.Nanosecond, PermitWithoutStream: true}),
 		// A caller that has vanished must not hold its locks for hours.
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: time.Minute}),
 	)
 	return p, nil
-}
-
-// Ready fails unless the upstream and the identity service are connected.
-func (p *Proxy) Ready() error {
-	if !connected(p.upstream.first) {
-		return errors.New("the upstream is not connected")
-	}
-	if p.identity != nil && !connected(p.identity.conn) {
-		return errors.New("the identity service is not connected")
-	}
-	return nil
 }
 
 // Shutdown takes no more calls, and waits for those that run. Once ctx ends it cuts them off,

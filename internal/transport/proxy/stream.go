@@ -44,7 +44,7 @@ func (c *call) relay(ctx context.Context, caller grpc.ServerStream, m messages) 
 	}
 	defer x.close()
 	if c.route != nil {
-		defer chargeOpeningSoon(ctx)()
+		defer x.chargeOpeningSoon(ctx)()
 	}
 	go func() { // ends with the caller's stream
 		if err := x.forwardRequests(caller, m); err != nil {
@@ -53,7 +53,7 @@ func (c *call) relay(ctx context.Context, caller grpc.ServerStream, m messages) 
 	}()
 	x.forwardHeader(ctx)
 	for response := new(wire); ; {
-		if err := x.RecvMsg(response); err != nil {
+		if err := x.receive(response); err != nil {
 			return x.end(ctx, err)
 		}
 		if err := m.send(caller, response); err != nil {
@@ -71,7 +71,7 @@ func (x *exchange) forwardRequests(caller grpc.ServerStream, m messages) (err er
 		} else if err != nil {
 			return err
 		}
-		if x.SendMsg(request) != nil {
+		if x.send(request) != nil {
 			return nil //nolint:nilerr // the failure shows on receiving
 		}
 	}
@@ -79,12 +79,27 @@ func (x *exchange) forwardRequests(caller grpc.ServerStream, m messages) (err er
 
 // chargeOpeningSoon returns a function to call before the handler returns. The engine
 // charges a stream that has ended by then.
-func chargeOpeningSoon(ctx context.Context) (stop func()) {
-	var once sync.Once
-	timer := time.AfterFunc(openingGrace, func() { once.Do(func() { engine.ChargeOpening(ctx) }) })
+func (x *exchange) chargeOpeningSoon(ctx context.Context) (stop func()) {
+	var (
+		mu    sync.Mutex
+		timer *time.Timer // nil once stopped
+	)
+	mu.Lock()
+	defer mu.Unlock()
+	timer = time.AfterFunc(openingGrace, func() {
+		mu.Lock()
+		defer mu.Unlock()
+		if timer != nil && x.sent.Load() {
+			engine.ChargeOpening(ctx)
+		} else if timer != nil { // it was turned away, and waits for a new connection
+			timer.Reset(openingGrace)
+		}
+	})
 	return func() {
+		mu.Lock()
+		defer mu.Unlock()
 		timer.Stop()
-		once.Do(func() {})
+		timer = nil
 	}
 }
 

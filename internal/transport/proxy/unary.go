@@ -90,11 +90,11 @@ func (c *call) invoke(ctx context.Context, request, response *wire) error {
 		return err
 	}
 	defer x.close()
-	_ = x.SendMsg(request) // a failure shows on receiving
+	_ = x.send(request) // a failure shows on receiving
 	x.forwardHeader(ctx)
 	responses := 0
 	for ; responses < 2; responses++ {
-		if err = x.RecvMsg(response); err != nil {
+		if err = x.receive(response); err != nil {
 			break
 		}
 	}
@@ -102,7 +102,11 @@ func (c *call) invoke(ctx context.Context, request, response *wire) error {
 		c.forwarding.Delivery = engine.CutOff
 		return status.Error(codes.Internal, "the server did not send exactly one response")
 	}
-	return x.end(ctx, err)
+	err = x.end(ctx, err)
+	if c.forwarding.Delivery == engine.CutOff && c.proxy.upstream.closed.Load() {
+		locking.LeaveToLapse(ctx) // the proxy is stopping, and the upstream may still be at work
+	}
+	return err
 }
 
 func holdsLock(ctx context.Context) (holds bool) {

@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"context"
+	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -9,7 +10,6 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
-	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/stats"
 )
@@ -18,7 +18,8 @@ import (
 // default of some. With more on a connection, one caller's streams could hold up all others.
 const callsPerConnection = 100
 
-// Dial returns a connection that follows no retry policy, and soon notices a server's return.
+// Dial returns a connection that follows no retry policy, and soon notices a server's return. gRPC
+// still tries once more if HTTP/2 vouches that the server has not begun a call, as after a GOAWAY.
 func (s Server) Dial(opts ...grpc.DialOption) (*grpc.ClientConn, error) {
 	transport := s.TLS
 	if transport == nil {
@@ -36,17 +37,11 @@ func (s Server) Dial(opts ...grpc.DialOption) (*grpc.ClientConn, error) {
 	)...)
 }
 
-// connected also has an idle connection dial again.
-func connected(conn *grpc.ClientConn) bool {
-	conn.Connect()
-	return conn.GetState() == connectivity.Ready
-}
-
 // An upstream has as many connections as its open calls need.
 type upstream struct {
 	server         Server
 	maxMessageSize int
-	first          *grpc.ClientConn
+	first          watched
 
 	mu          sync.Mutex
 	connections []*connection
@@ -65,7 +60,7 @@ func newUpstream(server Server, maxMessageSize int) (*upstream, error) {
 		return nil, err
 	}
 	conn.release()
-	u.first = conn.ClientConn
+	u.first.ClientConn = conn.ClientConn
 	u.first.Connect()
 	return u, nil
 }
@@ -82,7 +77,8 @@ func (u *upstream) take() (*connection, error) {
 			grpc.WithStatsHandler(observer{}),
 			grpc.WithStaticStreamWindowSize(streamWindow),
 			grpc.WithStaticConnWindowSize(connectionWindow),
-			grpc.WithDefaultCallOptions(grpc.ForceCodecV2(codec{}), grpc.MaxCallRecvMsgSize(u.maxMessageSize)),
+			grpc.WithDefaultCallOptions(grpc.ForceCodecV2(codec{}), grpc.MaxCallRecvMsgSize(u.maxMessageSize),
+				grpc.MaxRetryRPCBufferSize(math.MaxInt)), // exchange.send has the bound
 		)
 		if err != nil {
 			return nil, err
@@ -107,13 +103,11 @@ func (u *upstream) close() {
 // progress is how far a call has come. gRPC's errors do not tell: UNAVAILABLE may be
 // the upstream's answer, a failed dial, or a connection that broke after the work was done.
 type progress struct {
-	// opened says that the call's header is on its way.
-	opened atomic.Bool
-	// turnedAway says that HTTP/2 then vouched that the upstream has not begun the call.
-	turnedAway atomic.Bool
+	// sent says that the header of the call's latest attempt is on its way.
+	sent atomic.Bool
 	// answered says that the upstream's status has come.
 	answered    atomic.Bool
-	compression atomic.Pointer[string] // of the responses
+	compression atomic.Pointer[string] // of the responses, and nil until their header has come
 }
 
 type progressKey struct{}
@@ -121,21 +115,16 @@ type progressKey struct{}
 // observer fills in the progress in a call's context.
 type observer struct{}
 
-// TagRPC runs for each attempt. Even with retries disabled, grpc-go makes a second one if the first
-// got REFUSED_STREAM or was beyond a GOAWAY. A deadline in the past keeps that from being sent.
+// TagRPC runs for each attempt. There is another only if the upstream has not begun the last.
 func (observer) TagRPC(ctx context.Context, _ *stats.RPCTagInfo) context.Context {
-	p := ctx.Value(progressKey{}).(*progress)
-	if !p.opened.Load() {
-		return ctx
-	}
-	p.turnedAway.Store(true)
-	expired, cancel := context.WithDeadline(ctx, time.Unix(0, 0))
-	cancel()
-	return expired
+	ctx.Value(progressKey{}).(*progress).sent.Store(false)
+	return ctx
 }
 
 func (observer) HandleRPC(ctx context.Context, event stats.RPCStats) {
 	switch event := event.(type) {
+	case *stats.OutHeader:
+		ctx.Value(progressKey{}).(*progress).sent.Store(true)
 	case *stats.InHeader:
 		ctx.Value(progressKey{}).(*progress).compression.Store(&event.Compression)
 	case *stats.InTrailer:

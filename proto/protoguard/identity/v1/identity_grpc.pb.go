@@ -34,8 +34,9 @@ type IdentityServiceClient interface {
 	// Asked before any rule sees a call. Refuse every caller whom the server would
 	// refuse this method: a replay is answered without the server.
 	//
-	// The errors UNAUTHENTICATED and PERMISSION_DENIED count as refusals that are
-	// not cached. After any other error the call fails with UNAVAILABLE.
+	// An error is the service's own failure, and the call fails with UNAVAILABLE.
+	// The proxy sends no credentials in its metadata, so exempt this method from the
+	// server's authentication. To check that, it first asks about a call without headers.
 	Identify(ctx context.Context, in *IdentifyRequest, opts ...grpc.CallOption) (*IdentifyResponse, error)
 }
 
@@ -67,8 +68,9 @@ type IdentityServiceServer interface {
 	// Asked before any rule sees a call. Refuse every caller whom the server would
 	// refuse this method: a replay is answered without the server.
 	//
-	// The errors UNAUTHENTICATED and PERMISSION_DENIED count as refusals that are
-	// not cached. After any other error the call fails with UNAVAILABLE.
+	// An error is the service's own failure, and the call fails with UNAVAILABLE.
+	// The proxy sends no credentials in its metadata, so exempt this method from the
+	// server's authentication. To check that, it first asks about a call without headers.
 	Identify(context.Context, *IdentifyRequest) (*IdentifyResponse, error)
 	mustEmbedUnimplementedIdentityServiceServer()
 }
