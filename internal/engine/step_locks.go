@@ -155,7 +155,12 @@ func (c *call) evaluateLock(rule *policy.Lock, input expr.Call) (none locking.Re
 	if err == nil && permits == 0 { // which a locking.Request would take for the default
 		err = errNoPermits
 	}
-	return lockRequest(rule, permits, keys, labels), err
+	req := lockRequest(rule, permits, keys, labels)
+	// In an overload each permit goes to the oldest waiter, which must have time left to use it.
+	if deadline, ok := c.Deadline(); ok && rule.SparesDeadline {
+		req.Cutoff = deadline.Add(-time.Until(deadline) / 2)
+	}
+	return req, err
 }
 
 // addLock counts the rule as evaluated, unless its request is invalid.

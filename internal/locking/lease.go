@@ -83,6 +83,9 @@ func (h *Lease) free() {
 // acquire takes the keys in order, renewing the first while it waits for the rest.
 func (h *Lease) acquire(req sortedRequest, s *Series) error {
 	deadline := time.Now().Add(req.wait)
+	if !req.cutoff.IsZero() && req.cutoff.Before(deadline) {
+		deadline = req.cutoff
+	}
 	var token int64
 	for i, t := range req.targets {
 		if i == 0 || t.hash != req.targets[i-1].hash {

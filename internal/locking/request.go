@@ -28,6 +28,8 @@ type Request struct {
 	Labels      []string
 	Permits     int
 	Wait, Lease time.Duration
+	// Cutoff, if set, ends the wait sooner.
+	Cutoff time.Time
 	// Optional lets the work go on if the lease is lost. Release still reports that.
 	Optional bool
 }

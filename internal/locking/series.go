@@ -35,6 +35,7 @@ type lookahead struct {
 type sortedRequest struct {
 	name     string
 	wait     time.Duration
+	cutoff   time.Time
 	targets  []target
 	optional bool
 }
@@ -56,7 +57,7 @@ func (s *Series) Add(req Request) error {
 			s.claims = append(s.claims, claim)
 		}
 	}
-	s.requests = append(s.requests, sortedRequest{name: req.Name, wait: req.Wait, targets: targets, optional: req.Optional})
+	s.requests = append(s.requests, sortedRequest{name: req.Name, wait: req.Wait, cutoff: req.Cutoff, targets: targets, optional: req.Optional})
 	return nil
 }
 

@@ -160,7 +160,7 @@ func (c *ruleCompiler) duration(field, text string, unset, least, most time.Dura
 func (c *ruleCompiler) lock(option *protoguardv1.Lock) *Lock {
 	l := &Lock{
 		PermitsFrom: option.GetPermitsFrom(),
-		permitsFrom: c.units("permits_from", option.GetPermitsFrom(), expr.Units),
+		permitsFrom: c.optional("permits_from", option.GetPermitsFrom(), expr.Units),
 		Wait:        c.duration("wait", option.GetWait(), defaultWait, 0, maxWait),
 		Lease:       c.duration("lease", option.GetLease(), defaultLease, minLease, maxDuration),
 		ForEach:     option.GetForEach() != "",
@@ -173,8 +173,16 @@ func (c *ruleCompiler) lock(option *protoguardv1.Lock) *Lock {
 	if option.GetPermits() > math.MaxInt32 {
 		c.mistake("permits", "must be at most %d", math.MaxInt32)
 	}
+	single := l.Permits == 1
+	if l.permitsFrom != nil && l.permitsFrom.IsConstant() {
+		n, err := l.permitsFrom.Units(nil)
+		if single = n == 1; err != nil || n > math.MaxInt32 {
+			c.mistake("permits_from", "must be between 0 and %d", math.MaxInt32)
+		}
+	}
+	l.SparesDeadline = !single && option.GetWait() == ""
 	l.OnStoreError = cmp.Or(option.GetOnStoreError(), protoguardv1.OnStoreError_ON_STORE_ERROR_REFUSE)
-	if l.Optional() && l.Permits == 1 {
+	if l.Optional() && single {
 		c.mistake("on_store_error", "is for a lock with several permits: without its store, this lock could have two holders")
 	}
 	k, forEach := c.key("key", option.GetKey(), expr.StateKey), c.optional("for_each", option.GetForEach(), expr.StateKeys)

@@ -20,6 +20,8 @@ type Lock struct {
 	// Wait is zero only for "0s": do not wait.
 	Wait  time.Duration
 	Lease time.Duration
+	// SparesDeadline says that a call waits for at most half of the time that it has left.
+	SparesDeadline bool
 	// OnStoreError is never UNSPECIFIED.
 	OnStoreError protoguardv1.OnStoreError
 

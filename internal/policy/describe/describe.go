@@ -140,6 +140,9 @@ func (w *writer) lock(l *policy.Lock) []string {
 		w.key(&l.Rule),
 		"A call " + waits(l.Wait),
 	}
+	if l.SparesDeadline {
+		facts[2] += ", or until halfway to its deadline"
+	}
 	switch l.OnStoreError {
 	case protoguardv1.OnStoreError_ON_STORE_ERROR_LOCAL:
 		return append(facts, "While its store fails, each replica counts its own calls")

@@ -1138,7 +1138,8 @@ type Lock struct {
 	// one lock differ, each enters while the holders are fewer than its own number.
 	PermitsFrom string `protobuf:"bytes,12,opt,name=permits_from,json=permitsFrom,proto3" json:"permits_from,omitempty"`
 	// Duration. How long a call queues for the lock, in order of arrival. Default
-	// 10s; "0s" does not wait.
+	// 10s, and with several permits at most half of the time until the call's
+	// deadline; "0s" does not wait.
 	Wait string `protobuf:"bytes,5,opt,name=wait,proto3" json:"wait,omitempty"`
 	// Duration. How long the lock stays taken after its holder dies. A live
 	// holder renews it for as long as the handler runs. Default 10s.
