@@ -79,9 +79,14 @@ func find[R any](a *Admin, t Target, kind string, rulesOf func(*policy.Plan) []R
 	}
 	for _, plan := range plans {
 		for _, rule := range describe.Plan(plan, strings.TrimSpace) {
-			if fold(rule.Name) == fold(t.Rule) {
-				return nil, fail(ErrInvalid, "%q is no %s but the %s rule of %s", rule.Name, kind, rule.Kind, plan.FullMethod)
+			if fold(rule.Name) != fold(t.Rule) {
+				continue
 			}
+			var advice string
+			if rule.Kind == describe.Shed {
+				advice = ": each replica finds that limit itself, so set the rule's min or max and deploy, or override a lock or a rate limit of the method"
+			}
+			return nil, fail(ErrInvalid, "%q is no %s but the %s rule of %s%s", rule.Name, kind, rule.Kind, plan.FullMethod, advice)
 		}
 	}
 	if strings.TrimSpace(t.Method) != "" {

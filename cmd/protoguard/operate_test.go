@@ -99,6 +99,12 @@ func TestOverrideOfPermits(t *testing.T) {
 	s.run("lock", "account", "bob").exits(0, "0 of 1 held")
 }
 
+func TestOverrideOfAShedRuleSaysWhatToDo(t *testing.T) {
+	withShed := maps.Clone(sources)
+	withShed["shop.proto"] = strings.Replace(sources["shop.proto"], "lock: {", `shed: {name: "gpu"} lock: {`, 1)
+	openShopWith(t, "redis", withShed).run("override", "set", "gpu", "--everyone", "--permits", "4").exits(2, "the shed rule", "min or max")
+}
+
 func TestMistakenOverrides(t *testing.T) {
 	s := openShop(t, "redis")
 	expect.NoError(t, s.sendCode("1"))
