@@ -76,7 +76,7 @@ const beforeAll = math.MinInt64
 
 // Describe fills in the operation's usage, as of its start if it was charged.
 func (s *State) Describe(op *Op) {
-	op.Rule = s.upToDate(op.Rule)
+	op = op.under(s.upToDate(op.Rule))
 	rule, from, onHold := op.Rule, s.Now, s.onHold()
 	if op.Hold != nil {
 		op.Hold.View = s.viewOf(rule, op.Hold.Owner)
@@ -147,10 +147,10 @@ func (s *State) Inspect(op *Op, clock int64) {
 	now := clock + s.Skew
 	if op.RecallsCounts {
 		s.refresh(op.Rule, now, false)
-		op = &Op{Rule: s.withSeenCounts(op.Rule), Request: op.Request, Outcome: op.Outcome}
+		op = op.under(s.withSeenCounts(op.Rule))
 	}
 	s.refresh(op.Rule, now, true)
-	op.Rule = s.upToDate(op.Rule)
+	op = op.under(s.upToDate(op.Rule))
 	bannedUntil := s.bannedUntil
 	s.evaluate(op)
 	if s.bannedUntil != bannedUntil { // an inspection begins no ban

@@ -25,6 +25,9 @@ type Op struct {
 	Hold *Holding // set if it is a meter's
 }
 
+// under returns the operation with another version of its rule.
+func (op *Op) under(rule *Rule) *Op { return &Op{rule, op.Request, op.Outcome, op.Hold} }
+
 // A Request is what an operation asks.
 type Request struct {
 	Cost       int64
@@ -103,7 +106,7 @@ func (s *State) Decide(op *Op, clock int64) {
 	if s.refresh(op.Rule, now, true); op.Balance != nil {
 		s.record(op.Rule, op.Balance.Seq) // again, since an unused key whose period is overdue has just expired
 	}
-	if op.Rule = s.upToDate(op.Rule); op.Hold != nil {
+	if op = op.under(s.upToDate(op.Rule)); op.Hold != nil {
 		s.report(op)
 	}
 	s.noteCounts(op.Rule, true)
@@ -151,7 +154,7 @@ func (s *State) ApplySettlement(op *Op, clock int64) {
 		return
 	}
 	s.Age(op.Rule, clock)
-	op.Rule = s.upToDate(op.Rule)
+	op = op.under(s.upToDate(op.Rule))
 	s.noteCounts(op.Rule, false)
 	s.settle(op)
 	s.noteSettlement(op)

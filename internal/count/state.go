@@ -215,7 +215,7 @@ func (s *State) evaluate(op *Op) {
 
 // Charge takes the operation's cost at its startAt.
 func (s *State) Charge(op *Op) {
-	op.Rule = s.upToDate(op.Rule)
+	op = op.under(s.upToDate(op.Rule))
 	if op.Charged, s.Changed = true, true; op.Status > Queued { // it is forced
 		op.StartAt, op.freePlace = s.at, -1
 	}
