@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"database/sql"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -25,7 +24,9 @@ import (
 	"github.com/protoguard/protoguard/admin"
 	"github.com/protoguard/protoguard/cmd/demo-server/internal/demov1"
 	"github.com/protoguard/protoguard/interceptor"
+	"github.com/protoguard/protoguard/internal/journal"
 	"github.com/protoguard/protoguard/internal/testing/expect"
+	"github.com/protoguard/protoguard/internal/testing/pgtest"
 	"github.com/protoguard/protoguard/internal/testing/proctest"
 	"github.com/protoguard/protoguard/internal/testing/prototest"
 	"github.com/protoguard/protoguard/internal/testing/redistest"
@@ -112,27 +113,39 @@ func exportedInTrouble(t *testing.T) string {
 	return exported
 }
 
-// exportedWithALedger returns the metrics of an idle Guard that has a ledger, which the demo has not.
+// exportedWithALedger returns the metrics of a Guard whose ledger has made a commit. The demo has no ledger.
 func exportedWithALedger(t *testing.T) string {
 	t.Helper()
 	registry := prometheus.NewRegistry()
 	exporter, err := otelprometheus.New(otelprometheus.WithRegisterer(registry))
 	expect.NoError(t, err)
-	book, err := usageledger.NewPostgres(new(sql.DB), usageledger.Options{})
+	book, err := usageledger.NewPostgres(pgtest.Open(t, pgtest.Start(t).NewDatabase(t)), usageledger.Options{Timeout: expect.Timeout})
 	expect.NoError(t, err)
+	expect.NoError(t, book.Migrate(t.Context()))
 	guard, err := interceptor.New(interceptor.WithFiles(prototest.File(t, `message M {} service S {
 		rpc A(M) returns (M) { option (protoguard.v1.method).rate_limit = {name: "r" limit: {count: 1 calendar: CALENDAR_DAY}}; } }`)),
 		interceptor.WithLedger(book), interceptor.WithMeterProvider(metric.NewMeterProvider(metric.WithReader(exporter))))
 	expect.NoError(t, err)
 	defer guard.Close()
-	page := httptest.NewRecorder()
-	promhttp.HandlerFor(registry, promhttp.HandlerOpts{}).ServeHTTP(page, httptest.NewRequestWithContext(t.Context(), http.MethodGet, "/", nil))
-	return page.Body.String()
+	expect.NoError(t, (*journal.Ledger)(book).Write([]journal.Row{{CallID: "1", Units: 1, Time: time.Now()}}, nil).Wait())
+	var exported string
+	expect.Await(t, "the commit's metrics", func() bool {
+		page := httptest.NewRecorder()
+		promhttp.HandlerFor(registry, promhttp.HandlerOpts{}).ServeHTTP(page, httptest.NewRequestWithContext(t.Context(), http.MethodGet, "/", nil))
+		exported = page.Body.String()
+		return strings.Contains(exported, "ledger_rows") && strings.Contains(exported, "ledger_commit")
+	})
+	return exported
 }
 
 func TestTheDashboardAndTheAlertsUseWhatIsExported(t *testing.T) {
 	t.Parallel()
 	exported := exportedInTrouble(t) + exportedWithALedger(t)
+	for _, name := range groups(`(?m)^# TYPE (protoguard_ledger\w+)`, exported) {
+		if !strings.Contains(read(t, dashboardFile), name[1]) {
+			t.Errorf("no panel shows %s", name[1])
+		}
+	}
 	documented := read(t, "../../docs/operations.md") + read(t, "../../docs/refusals.md")
 	for _, q := range allQueries(t) {
 		var grouped []string
