@@ -39,6 +39,11 @@ type Adjusted struct {
 	// Units is how many took effect: none for a duplicate, and fewer than were asked
 	// for where a refund found less to give back.
 	Units int64 `json:"units"`
+	// Expires is when a new grant ends. It is zero for one that lasts until it is used, and for one
+	// that ends with a period or a window whose end only the next call will bring.
+	Expires time.Time `json:"expires,omitzero"`
+	// PaidDebt is the part of a grant that went to what a wallet was overdrawn by.
+	PaidDebt int64 `json:"paid_debt,omitempty"`
 	// MissedHook says that the servers have a usage hook, which has got no event for this charge or refund.
 	MissedHook bool `json:"missed_hook,omitempty"`
 	// Usage is where the key stands afterwards.
@@ -96,6 +101,10 @@ func (a *Admin) adjust(ctx context.Context, t Target, kind ratelimit.AdjustmentK
 		return Adjusted{}, fail(ErrConflict, "the servers have a usage hook, which would not hear of this: make it with Guard.Admin in a server, "+
 			"or go on with --skip-hook or Adjustment.SkipHook and correct the invoice yourself")
 	}
+	var before Usage
+	if kind == ratelimit.Grant {
+		before, _ = c.read(ctx, t) // only to tell of a debt
+	}
 	adjustment := limiter.Adjustment{ID: change.ID, Kind: kind, Units: change.Units, UntilUsed: change.UntilUsed, Expires: change.Expires}
 	done, err := c.books.Adjust(ctx, c.target(t), adjustment)
 	switch {
@@ -110,7 +119,26 @@ func (a *Admin) adjust(ctx context.Context, t Target, kind ratelimit.AdjustmentK
 			adjusted.Usage = recalled
 		}
 	}
+	if kind == ratelimit.Grant && !done.Duplicate {
+		c.describeGrant(&adjusted, change, before)
+	}
 	return adjusted, nil
+}
+
+// describeGrant sets when a new grant ends, and what it has paid of a debt.
+func (c *counter) describeGrant(done *Adjusted, change Adjustment, before Usage) {
+	i := c.limit.LongestIndex()
+	is := done.Usage.Limits[i]
+	if done.Expires = change.Expires; change.Expires.IsZero() && !change.UntilUsed && !is.AwaitsRenewal {
+		done.Expires = is.PeriodEnd
+	}
+	if len(before.Limits) == 0 || !done.Expires.IsZero() && !done.Expires.After(c.now) {
+		return
+	}
+	// A key in debt has no grants. What it has used meanwhile was no debt.
+	if was := before.Limits[i]; is.Count == 0 && was.Granted == 0 {
+		done.PaidDebt = max(done.Units-is.Granted-max(is.Used-was.Used, 0), 0)
+	}
 }
 
 func (a Adjustment) validate(kind ratelimit.AdjustmentKind) error {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -45,9 +46,12 @@ type Difference struct {
 	// The grants include what they have paid for in this period.
 	StoreGranted  int64 `json:"store_granted"`
 	LedgerGranted int64 `json:"ledger_granted"`
+	// The overage is a part of the use.
+	StoreOverage  int64 `json:"store_overage"`
+	LedgerOverage int64 `json:"ledger_overage"`
 }
 
-// CheckLedger compares the use and the grants of each quota's keys in the ledger with those in the
+// CheckLedger compares the use, the overage and the grants of each quota's keys in the ledger with those in the
 // store, and changes neither. The target may narrow it to a rule, a method, and keys that begin with
 // some values. A key that differs is read again two seconds later, so that running calls do not show.
 func (a *Admin) CheckLedger(ctx context.Context, t Target) (LedgerCheck, error) {
@@ -59,10 +63,16 @@ func (a *Admin) CheckLedger(ctx context.Context, t Target) (LedgerCheck, error) 
 	if err != nil {
 		return LedgerCheck{}, err
 	}
+	if _, err := a.serversMarks(ctx, true); err != nil {
+		return LedgerCheck{}, err
+	}
+	since := a.backend().Now().Add(-overdueFor)
+	readOverages := func() (overages, error) { return books.Overages(ctx, since) }
+	firstOverages := sync.OnceValues(readOverages)
 	check := LedgerCheck{Differences: []Difference{}}
 	var suspects []*comparison
 	var failure error
-	err = books.Counters(ctx, a.backend().Now().Add(-overdueFor), func(page []journal.Counter) error {
+	err = books.Counters(ctx, since, func(page []journal.Counter) error {
 		var keys []*comparison
 		for _, c := range page {
 			if !chosen(c) {
@@ -74,16 +84,16 @@ func (a *Admin) CheckLedger(ctx context.Context, t Target) (LedgerCheck, error) 
 				keys = append(keys, &comparison{Counter: c, match: m})
 			}
 		}
-		if failure = a.examine(ctx, keys); failure != nil {
+		if failure = a.examine(ctx, keys, firstOverages); failure != nil {
 			return failure
 		}
 		check.Compared += len(keys)
-		suspects = append(suspects, slices.DeleteFunc(keys, func(c *comparison) bool { return !differs(c.latest) })...)
+		suspects = append(suspects, slices.DeleteFunc(keys, func(c *comparison) bool { return !c.latest.differs() })...)
 		return nil
 	})
 	if err == nil && len(suspects) > 0 {
 		retry.Sleep(ctx, settleTime)
-		failure = a.examine(ctx, suspects)
+		failure = a.examine(ctx, suspects, readOverages)
 	}
 	if failure != nil {
 		return LedgerCheck{}, failure
@@ -145,10 +155,30 @@ func (a *Admin) ruleOf(c journal.Counter) (match[*policy.RateLimit], bool) {
 type comparison struct {
 	journal.Counter
 	match           match[*policy.RateLimit]
-	earlier, latest limiter.Examined
+	earlier, latest reading
 }
 
-func (a *Admin) examine(ctx context.Context, keys []*comparison) error {
+type overages = map[journal.KeyPeriod]journal.Overage
+
+// A reading is a key in the store and in the ledger.
+type reading struct {
+	limiter.Examined
+	// billed is the range in which the store's overage agrees with the ledger's rows.
+	billed journal.Overage
+}
+
+func (c *comparison) hasOverage() bool {
+	return slices.ContainsFunc(c.match.rule.Limits, func(l *policy.Limit) bool { return l.OverageFrom != "" })
+}
+
+// examine calls readOverages only if a key can have any, since that reads many rows.
+func (a *Admin) examine(ctx context.Context, keys []*comparison, readOverages func() (overages, error)) (err error) {
+	var billed overages
+	if slices.ContainsFunc(keys, (*comparison).hasOverage) {
+		if billed, err = readOverages(); err != nil {
+			return unavailable(err)
+		}
+	}
 	inForce, err := a.readOverrides(ctx)
 	if err != nil {
 		return err
@@ -162,25 +192,32 @@ func (a *Admin) examine(ctx context.Context, keys []*comparison) error {
 				return err
 			}
 			c := counters[0]
-			key.earlier = key.latest
-			if key.latest, err = c.books.Examine(ctx, c.target(Target{Key: key.Key}), c.now); err != nil {
+			e, err := c.books.Examine(ctx, c.target(Target{Key: key.Key}), c.now)
+			if err != nil {
 				return unavailable(err)
 			}
+			overage, found := billed[journal.KeyPeriod{Counter: key.ID, Period: e.Period}]
+			overage.Most += e.Unrecorded
+			if mayBePruned := !found && e.Period.End <= c.now.UnixMicro(); mayBePruned || !key.hasOverage() {
+				overage = journal.Overage{Least: e.Overage, Most: e.Overage}
+			}
+			key.earlier, key.latest = key.latest, reading{e, overage}
 			return nil
 		})
 	}
 	return group.Wait()
 }
 
-func differs(e limiter.Examined) bool {
-	return e.Held < e.Recorded || e.Final > e.Recorded || e.StoredGrants != e.RecordedGrants
+func (r reading) differs() bool {
+	return r.Held < r.Recorded || r.Final > r.Recorded || r.StoredGrants != r.RecordedGrants || r.Overage < r.billed.Least || r.Overage > r.billed.Most
 }
 
 // stillDiffers is false where each side has caught up with what the other had, as on a busy key.
 func (c *comparison) stillDiffers() bool {
 	was, is := c.earlier, c.latest
-	return differs(is) && was.Period == is.Period &&
-		(is.Held < was.Recorded || was.Final > is.Recorded || was.StoredGrants != was.RecordedGrants && is.StoredGrants != is.RecordedGrants)
+	return is.differs() && was.Period == is.Period &&
+		(is.Held < was.Recorded || was.Final > is.Recorded || was.StoredGrants != was.RecordedGrants && is.StoredGrants != is.RecordedGrants ||
+			is.Overage < min(was.billed.Least, is.billed.Least) || min(was.Overage, is.Overage) > is.billed.Most)
 }
 
 func (c *comparison) difference() Difference {
@@ -188,24 +225,10 @@ func (c *comparison) difference() Difference {
 	d := Difference{
 		Rule: c.Rule, Method: c.Scope, Key: c.Key,
 		StoreUsed: e.Final, LedgerUsed: e.Recorded, StoreGranted: e.StoredGrants, LedgerGranted: e.RecordedGrants,
+		StoreOverage: e.Overage, LedgerOverage: min(max(e.Overage, e.billed.Least), e.billed.Most),
 	}
 	if e.Period.End > 0 {
 		d.PeriodEnd = time.UnixMicro(e.Period.End).UTC()
 	}
 	return d
-}
-
-// checkRecorded fails if the servers have a ledger that would not get a change to the counter.
-// Otherwise it reports whether they have a usage hook that this Admin cannot call.
-func (a *Admin) checkRecorded(ctx context.Context, c *counter) (missesHook bool, err error) {
-	marks, err := a.host().ServersMarks(ctx)
-	if err != nil {
-		return false, unavailable(err)
-	}
-	if marks.Ledger && c.limit.Billed && !c.books.HasLedger() {
-		r, _ := a.host().Redis()
-		return false, fail(ErrInvalid, "the servers keep a ledger, which would miss this change: give it with --ledger or Options.Ledger. "+
-			"If they no longer do, delete the Redis key %q", r.Marks.LedgerKey())
-	}
-	return marks.Hook && !c.limit.Shadow, nil
 }

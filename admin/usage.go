@@ -2,6 +2,7 @@ package admin
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -30,6 +31,9 @@ type Usage struct {
 	RetryAfter time.Duration `json:"retry_after_ns"`
 	// Enforced is false for a rule that is in shadow or switched off.
 	Enforced bool `json:"enforced"`
+	// Unrestored says that the servers keep a ledger for this rule, which was not given or
+	// could not be read. If the store has lost the key, the figures lack its use and its grants.
+	Unrestored bool `json:"unrestored,omitempty"`
 	// Limits is empty where [Admin.Reset] cleared a value that could not be read.
 	Limits []LimitUsage `json:"limits"`
 	// Override is the one that governs the key, or nil.
@@ -76,7 +80,7 @@ func (a *Admin) Usage(ctx context.Context, t Target) ([]Usage, error) {
 	if err != nil {
 		return nil, err
 	}
-	return readAll(ctx, counters, t)
+	return a.readAll(ctx, counters, t)
 }
 
 // UsageOfKey is [Admin.Usage] for every rate limit whose key could have these values, and whose
@@ -104,10 +108,21 @@ func (a *Admin) UsageOfKey(ctx context.Context, method string, key ...string) ([
 	if err != nil {
 		return nil, err
 	}
-	return readAll(ctx, counters, Target{Key: key})
+	return a.readAll(ctx, counters, Target{Key: key})
 }
 
-func readAll(ctx context.Context, counters []*counter, t Target) (usages []Usage, err error) {
+func (a *Admin) readAll(ctx context.Context, counters []*counter, t Target) (usages []Usage, err error) {
+	if i := slices.IndexFunc(counters, (*counter).isBilledQuota); i >= 0 {
+		given := counters[i].books.HasLedger()
+		marks, err := a.serversMarks(ctx, given)
+		if errors.Is(err, ErrInvalid) {
+			return nil, err
+		}
+		for _, c := range counters {
+			c.storeOnly = err != nil // the ledger may not be the servers'
+			c.usage.Unrestored = c.isBilledQuota() && (given || marks.Ledger != "")
+		}
+	}
 	usages = make([]Usage, len(counters))
 	for i, c := range counters {
 		if usages[i], err = c.read(ctx, t); err != nil {
@@ -150,7 +165,11 @@ type counter struct {
 	override *override.Override
 	usage    Usage     // all but the figures
 	now      time.Time // by the store's clock
+	// storeOnly keeps read from restoring the key.
+	storeOnly bool
 }
+
+func (c *counter) isBilledQuota() bool { return c.limit.Billed && c.limit.Quota }
 
 func (a *Admin) findCounters(ctx context.Context, t Target) ([]*counter, error) {
 	matches, err := a.findRateLimits(t)
@@ -231,11 +250,13 @@ func (c *counter) target(t Target) billing.Target {
 }
 
 func (c *counter) read(ctx context.Context, t Target) (Usage, error) {
-	result, err := c.books.Inspect(ctx, c.target(t))
+	result, restored, err := c.books.Inspect(ctx, c.target(t), !c.storeOnly)
 	if err != nil {
 		return c.usage, err
 	}
-	return c.usageOf(result), nil
+	u := c.usageOf(result)
+	u.Unrestored = u.Unrestored && !restored
+	return u, nil
 }
 
 func (c *counter) usageOf(result ratelimit.Result) Usage {

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"regexp"
 	"slices"
@@ -10,6 +11,8 @@ import (
 	"time"
 
 	"github.com/protoguard/protoguard/admin"
+	"github.com/protoguard/protoguard/internal/ground/duration"
+	"github.com/protoguard/protoguard/internal/limiter"
 )
 
 // An adjustment has the arguments that grant, charge and refund share.
@@ -19,18 +22,61 @@ type adjustment struct {
 	ID    string `required:"" help:"Names this change, as a payment or a ticket would. A repeat with the same ID changes nothing."`
 }
 
+const granted = "granted"
+
 type grantCommand struct {
 	adjustment
-	UntilUsed bool `help:"Keep what is left when the period ends." xor:"end"`
-	Expires   date `help:"Keep it, whatever the period, until this time or the start of this date. In UTC, unless it has an offset." placeholder:"DATE" xor:"end"`
+	UntilUsed bool   `help:"Keep what is left when the period ends." xor:"end"`
+	Expires   expiry `help:"Keep it, whatever the period, for this long, such as 30d, or until this time or the start of this date. In UTC, unless it has an offset." placeholder:"WHEN" xor:"end"`
 }
 
 func (c *grantCommand) Run(s *session) error {
-	change := admin.Adjustment{UntilUsed: c.UntilUsed, Expires: c.Expires.start(time.UTC)}
-	if c.Expires.given() && !change.Expires.After(time.Now()) {
+	change := admin.Adjustment{UntilUsed: c.UntilUsed, Expires: c.Expires.at}
+	if !change.Expires.IsZero() && !change.Expires.After(time.Now()) {
 		return fmt.Errorf("--expires: %s has passed", change.Expires.Format(time.RFC3339))
 	}
-	return c.apply(s, s.admin.Grant, "granted", change)
+	err := c.apply(s, s.admin.Grant, granted, change)
+	if c.Expires.relative && errors.Is(err, limiter.ErrIDReused) {
+		return fmt.Errorf("%w\nif this is a repeat, the first grant stands: a duration in --expires now gives a later end", err)
+	}
+	return err
+}
+
+// An expiry is a date, or a duration from now.
+type expiry struct {
+	at       time.Time
+	relative bool
+}
+
+func (e *expiry) UnmarshalText(text []byte) error {
+	var day date
+	notDate := day.UnmarshalText(text)
+	if notDate == nil {
+		e.at = day.start(time.UTC)
+		return nil
+	}
+	d, err := duration.Parse(string(text))
+	if err != nil || d <= 0 {
+		return fmt.Errorf("%w, nor a duration above zero, such as 30d or 12h", notDate)
+	}
+	*e = expiry{at: time.Now().UTC().Add(d).Add(time.Second).Truncate(time.Second), relative: true}
+	return nil
+}
+
+// describeGrant says how long a new grant lasts, and what became of it.
+func describeGrant(done admin.Adjusted, untilUsed bool) (text string) {
+	switch {
+	case untilUsed:
+		text = " until it is used"
+	case done.Expires.IsZero():
+		text = " until the end of the period that the next call opens"
+	default:
+		text = " until " + done.Expires.Format(time.RFC3339)
+	}
+	if done.PaidDebt > 0 {
+		text += fmt.Sprintf(", of which %d paid a debt", done.PaidDebt)
+	}
+	return text
 }
 
 type revokeCommand struct {
@@ -98,8 +144,9 @@ func (c *adjustment) apply(s *session, adjust adjustFunc, verb string, change ad
 			outcome = fmt.Sprintf("%q is a duplicate, so nothing changed", c.ID)
 		case done.Units < int64(c.Units):
 			outcome = fmt.Sprintf("%s only %d of %d", verb, done.Units, c.Units)
-		case !change.Expires.IsZero():
-			outcome += " until " + change.Expires.Format(time.RFC3339)
+		}
+		if verb == granted && !done.Duplicate {
+			outcome += describeGrant(done, change.UntilUsed)
 		}
 		say("%s: %s", c.subject(done.Usage), outcome)
 		sayLimits(done.Usage)

@@ -15,7 +15,7 @@ var (
 )
 
 type ledgerCommand struct {
-	Check  ledgerCheckCommand  `cmd:"" help:"Compare each quota's use and grants in Redis with the ledger. It changes nothing."`
+	Check  ledgerCheckCommand  `cmd:"" help:"Compare each quota's use, overage and grants in Redis with the ledger. It changes nothing."`
 	Report ledgerReportCommand `cmd:"" help:"Sum the ledger by key, period and label. It needs neither rules nor Redis."`
 	Prune  ledgerPruneCommand  `cmd:"" help:"Delete old rows of protoguard_usage, in every namespace. It needs neither rules nor Redis."`
 }
@@ -59,6 +59,9 @@ func sayDifference(d admin.Difference) {
 	say("%s", subject)
 	if d.StoreUsed != d.LedgerUsed {
 		say("  used: %d in Redis, %d in the ledger", d.StoreUsed, d.LedgerUsed)
+	}
+	if d.StoreOverage != d.LedgerOverage {
+		say("  overage: %d in Redis, %d in the ledger", d.StoreOverage, d.LedgerOverage)
 	}
 	if d.StoreGranted != d.LedgerGranted {
 		say("  granted: %d in Redis, %d in the ledger", d.StoreGranted, d.LedgerGranted)

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/protoguard/protoguard/internal/ground/zone"
+	"github.com/protoguard/protoguard/internal/journal"
 	"github.com/protoguard/protoguard/ledger"
 )
 
@@ -69,7 +70,7 @@ func (c *ledgerReportCommand) Run(s *session) error {
 		names = slices.Sorted(maps.Keys(labels))
 	}
 	if len(lines) == 0 {
-		warn(fmt.Sprintf("no rows in the namespace %q match: check --namespace, the rule, the key and the dates", q.Namespace))
+		warn(fmt.Sprintf("no rows in the namespace %q match: check --namespace, the rule, the key and the dates", q.Namespace) + c.nearbyPeriods(s, q, location))
 	} else if i := slices.IndexFunc(names, func(name string) bool { return !labels[name] }); i >= 0 {
 		warn(fmt.Sprintf("none of these rows has the label %q", names[i]))
 	}
@@ -77,6 +78,22 @@ func (c *ledgerReportCommand) Run(s *session) error {
 		return s.report(lines, nil)
 	}
 	return csv.NewWriter(os.Stdout).WriteAll(table(lines, names))
+}
+
+// nearbyPeriods is a hint for a --period that finds nothing, as the day on which a period ends at midnight does.
+func (c *ledgerReportCommand) nearbyPeriods(s *session, q ledger.Query, location *time.Location) string {
+	if !c.Period.given() {
+		return ""
+	}
+	ends, _ := (*journal.Ledger)(s.ledger).PeriodEndsNear(s.ctx, journal.Query(q)) // the report stands without a hint
+	if len(ends) == 0 {
+		return ""
+	}
+	hint := "\na period that ends at midnight belongs to the day before. These are the nearest, by their ends:"
+	for _, end := range ends {
+		hint += "\n--period " + end.In(location).Format(time.RFC3339)
+	}
+	return hint
 }
 
 func (c *ledgerReportCommand) query(namespace string, location *time.Location) (ledger.Query, error) {

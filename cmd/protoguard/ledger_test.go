@@ -25,24 +25,33 @@ const plan = `labels: {key: "model" value: "request.id"}
 // A recordedShop sells codes on a plan, and has a ledger and a usage hook.
 type recordedShop struct {
 	*shop
-	db  *sql.DB
-	url string
+	db       *sql.DB
+	url      string
+	postgres *pgtest.Server
+	sources  map[string]string
+}
+
+func newLedger(t *testing.T, server *pgtest.Server) (book *ledger.Postgres, db *sql.DB, url string) {
+	t.Helper()
+	url = server.NewDatabase(t)
+	db = pgtest.Open(t, url)
+	book, err := ledger.NewPostgres(db, ledger.Options{Timeout: expect.Timeout})
+	expect.NoError(t, err)
+	expect.NoError(t, book.Migrate(t.Context()))
+	return book, db, url
 }
 
 func openRecordedShop(t *testing.T, limit string) *recordedShop {
 	t.Helper()
-	url := pgtest.Start(t).NewDatabase(t)
-	db := pgtest.Open(t, url)
-	book, err := ledger.NewPostgres(db, ledger.Options{Timeout: expect.Timeout})
-	expect.NoError(t, err)
-	expect.NoError(t, book.Migrate(t.Context()))
+	server := pgtest.Start(t)
+	book, db, url := newLedger(t, server)
 	paid := maps.Clone(sources)
 	paid["shop.proto"] = strings.Replace(paid["shop.proto"], `ban: "1d" limit: {count: 2, per: "1h"}`, limit, 1)
 	s := openGuardedShop(t, "redis", paid, []interceptor.Option{
 		interceptor.WithLedger(book), interceptor.WithUsageHook(func(context.Context, interceptor.UsageEvent) {}),
 	})
 	s.env = append(s.env, "PROTOGUARD_LEDGER="+url)
-	return &recordedShop{s, db, url}
+	return &recordedShop{s, db, url, server, paid}
 }
 
 var (
@@ -109,16 +118,21 @@ func TestTheCommandsChangesAreInTheLedger(t *testing.T) {
 	s.do("ledger check per-phone ada").exits(0, "Keys compared: 1. Different: 0.")
 	expect.Equal(t, "the adjustments", s.text(`SELECT string_agg(kind, ', ' ORDER BY seq) FROM protoguard_adjustments`),
 		"lasting grant, lasting grant, charge, refund, revocation, revocation, reset")
+	expect.Equal(t, "the revocations", s.text(`SELECT string_agg(id || ' ' || units, ', ' ORDER BY seq) FROM protoguard_adjustments WHERE kind = 'revocation'`),
+		"paid 100, paid 0")
 	expect.Equal(t, "the invoice", s.text(`SELECT sum(units) FROM protoguard_usage`), "9")
 
 	for args, text := range map[string]string{
 		"grant per-phone ada --id=2 --units=1 --expires=2020-01-01":              "has passed",
 		"grant per-phone ada --id=2 --units=1 --expires=01/02/2089":              "year first",
 		"grant per-phone ada --id=2 --units=1 --expires=2089-01-01 --until-used": "can't be used together",
-		"revoke per-phone ada":                "--id",
-		"ledger check per-fone":               `did you mean "per-phone"`,
-		"ledger check --ledger=":              "--ledger or PROTOGUARD_LEDGER",
-		"ledger check --ledger=mysql://a:b@c": "--ledger takes postgres://",
+		"grant per-phone ada --id=2 --units -5":                                  `"-5" is not a number above zero`,
+		"grant per-phone ada --id=2 --units=1 --expires -1d":                     "nor a duration above zero",
+		"grant per-phone ada --id=2 --units=1 --expires 0d":                      "nor a duration above zero",
+		"revoke per-phone ada":                                                   "--id",
+		"ledger check per-fone":                                                  `did you mean "per-phone"`,
+		"ledger check --ledger=":                                                 "--ledger or PROTOGUARD_LEDGER",
+		"ledger check --ledger=mysql://a:b@c":                                    "--ledger takes postgres://",
 	} {
 		s.do(args).exits(2, text)
 	}
@@ -172,6 +186,10 @@ func TestReport(t *testing.T) {
 	expect.Equal(t, "in a zone", sums("--no-labels --period=YEAR-02 --time-zone=Europe/Berlin"), []string{"ada 3 3 1"})
 	expect.Equal(t, "one key", sums("Per-Phone ada --no-labels --since=2020"), []string{"ada 3 3 1"})
 	s.do("ledger report --before=2020").exits(0).warns("no rows")
+	s.do("ledger report --period=" + farYear + "-01-15").exits(0).warns("--period " + farEnd + "\n  --period " + farYear + "-03-01T00:00:00Z\n")
+	if r := s.do("ledger report per-phone ada --period=" + farYear + "-02-01").warns("--period " + farEnd); strings.Contains(r.stderr, "-03-01") {
+		t.Errorf("another key's period: %s", r.stderr)
+	}
 	s.do("ledger report --label=models").exits(0).warns(`the label "models"`)
 	var lines []struct {
 		Key   []string

@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"os"
 	"reflect"
+	"regexp"
 	"runtime/debug"
 	"strings"
 	"time"
@@ -87,7 +88,7 @@ func main() {
 	parser := kong.Must(&line, kong.Name("protoguard"), kong.Description(description), kong.Vars{"version": "protoguard " + version()},
 		kong.ConfigureHelp(kong.HelpOptions{Compact: true, FlagsLast: true}),
 		kong.TypeMapper(reflect.TypeFor[time.Duration](), kong.MapperFunc(decodeDuration)))
-	command, err := parser.Parse(args)
+	command, err := parser.Parse(joinNegatives(args))
 	if err != nil {
 		err = fmt.Errorf("%w\nsee protoguard --help", err)
 	} else {
@@ -97,6 +98,24 @@ func main() {
 		warn(withoutPasswords(err.Error(), args))
 		os.Exit(exitCode(err))
 	}
+}
+
+var longFlag, negative = regexp.MustCompile(`^--[^=]+$`), regexp.MustCompile(`^-\.?\d`)
+
+// joinNegatives turns "--units -5" into "--units=-5". The parser would take the number for
+// a flag, and the flag's own error says better what is wrong with it.
+func joinNegatives(args []string) (joined []string) {
+	for i, arg := range args {
+		switch {
+		case arg == "--":
+			return append(joined, args[i:]...)
+		case i > 0 && longFlag.MatchString(args[i-1]) && negative.MatchString(arg):
+			joined[len(joined)-1] += "=" + arg
+		default:
+			joined = append(joined, arg)
+		}
+	}
+	return joined
 }
 
 func version() string {

@@ -65,6 +65,13 @@ func (c *usageCommand) Run(s *session) error {
 	if err != nil {
 		return err
 	}
+	if slices.ContainsFunc(usages, func(u admin.Usage) bool { return u.Unrestored }) {
+		cause := "the ledger could not be used, and ledger check will say why"
+		if s.ledger == nil {
+			cause = "the servers keep a ledger, so give it with --ledger"
+		}
+		warn("these figures are Redis's alone, and lack whatever it has lost: " + cause)
+	}
 	return s.report(usages, func() {
 		for _, u := range usages {
 			say("%s: %s", c.subject(u), summarize(u))

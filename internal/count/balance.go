@@ -36,3 +36,12 @@ type Adjustment struct {
 	// Grant identifies the grant that is made or revoked, and Expires is when that ends, or zero.
 	Grant, Expires int64
 }
+
+// LeftOf returns what was left of a grant at the checkpoint, and so what a revocation would have taken.
+func (c *Checkpoint) LeftOf(grant int64) int64 {
+	var s State
+	if s.Decode(c.Value, c.At) != nil || s.grants == nil {
+		return 0
+	}
+	return s.grants.revoke(grant, max(s.at, c.At))
+}

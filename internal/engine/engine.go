@@ -201,7 +201,13 @@ func (e *Engine) openSafeguards() error {
 func (e *Engine) showBooks() error {
 	c := e.config
 	if e.Watcher != nil { // there are rate limits, and a Redis
-		e.closers = append(e.closers, e.redis.Marks.Keep(billmark.Marks{Ledger: c.Ledger != nil, Hook: len(c.UsageHooks) > 0}))
+		own := billmark.Server{Hook: len(c.UsageHooks) > 0, OnClash: func(ctx context.Context, err error) {
+			e.telemetry.Incident(ctx, telemetry.LedgersDiffer, "", "", err)
+		}}
+		if c.Ledger != nil {
+			own.Identity = c.Ledger.Identity
+		}
+		e.closers = append(e.closers, e.redis.Marks.Keep(own))
 	}
 	if c.Ledger == nil {
 		return nil

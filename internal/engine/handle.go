@@ -35,7 +35,7 @@ type Host interface {
 	Flush(ctx context.Context)
 	// PollOverrides has a server read the overrides now.
 	PollOverrides(ctx context.Context)
-	// ServersMarks tells a tool what records the servers' usage. A server has its own settings, and gets none.
+	// ServersMarks tells a tool what records the servers' usage. A server has its own settings, and hears only of a clash.
 	ServersMarks(ctx context.Context) (billmark.Marks, error)
 	// Close closes a tool's stores. A server's stay open until its Engine closes.
 	Close() error
@@ -51,7 +51,13 @@ func (s server) Top() (top.Store, bool)            { return s.Engine.Top, true }
 func (s server) PollOverrides(ctx context.Context) { s.Watcher.Poll(ctx) }
 func (server) Close() error                        { return nil }
 
-func (server) ServersMarks(context.Context) (billmark.Marks, error) { return billmark.Marks{}, nil }
+func (s server) ServersMarks(ctx context.Context) (billmark.Marks, error) {
+	if s.redis == nil || s.config.Ledger == nil {
+		return billmark.Marks{}, nil
+	}
+	marks, err := s.redis.Marks.Read(ctx)
+	return billmark.Marks{Clash: marks.Clash}, err
+}
 
 // OpenTool returns a Handle for a process that serves no calls. It reaches c.Redis, if that is set, and c.Stores.
 func OpenTool(c *Config, set *policy.Set) (*Handle, error) {

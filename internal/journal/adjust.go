@@ -31,12 +31,12 @@ func changeOf(kind string) count.Change {
 // An Entry is an adjustment to record.
 type Entry struct {
 	Counter
-	ID, Method       string // without an ID, it gets a random one
+	ID, Method       string // without an ID, it gets a random one. A revocation has its grant's
 	count.Adjustment        // as asked for, without Seq and At
 
 	Period  count.Period // in which a charge, a refund or a reset counts; zero if the rule has none
 	Overage int64        // the part of a charge or a refund that is overage; not negative
-	Limit   int64        // the most that a refund may take effect with
+	Limit   int64        // the most that a refund may take effect with, or what a revocation is expected to take
 }
 
 type adjusted struct {
@@ -50,6 +50,7 @@ type adjusted struct {
 // A charge or a refund also gets a row in protoguard_usage, and moves the period's balance. A refund is cut
 // to Limit and to that balance. A reset sets the counter's balances to zero, and leaves its rows.
 // An ID is remembered for good: the same change again is a duplicate, and another is [ErrIDReused].
+// A revocation is never a duplicate, but has no units if an earlier one has taken its grant.
 func (l *Ledger) Adjust(ctx context.Context, e Entry) (applied count.Adjustment, duplicate bool, err error) {
 	if kinds[e.Change] == "" {
 		return applied, false, fmt.Errorf("unknown change %d", e.Change)
@@ -100,6 +101,11 @@ UPDATE protoguard_balances SET units = 0, seq = $3 WHERE counter = $1 AND namesp
     ORDER BY period_end, period_start FOR UPDATE
 )`
 
+const revocableSQL = `
+SELECT CASE WHEN EXISTS (
+    SELECT FROM protoguard_adjustments WHERE counter = $1 AND namespace = $2 AND kind = 'revocation' AND grant_id = $3 AND units > 0
+) THEN 0 ELSE $4::bigint END`
+
 const lockBalanceSQL = `
 SELECT units FROM protoguard_balances WHERE counter = $1 AND namespace = $2 AND period_start = $3 AND period_end = $4 FOR UPDATE`
 
@@ -127,6 +133,9 @@ func (e *Entry) record(ctx context.Context, tx *sql.Tx) (adjusted, error) {
 	}
 	a.At = at.UnixMicro()
 	idHash := keyhash.Sum(e.ID)
+	if a.Change == count.Revoking { // which is harmless to repeat, and may have come before its grant
+		idHash = keyhash.Sum(e.ID, rand.Text())
+	}
 	if earlier, err := e.earlier(ctx, tx, idHash); !errors.Is(err, sql.ErrNoRows) {
 		return earlier, err
 	}
@@ -138,6 +147,8 @@ func (e *Entry) record(ctx context.Context, tx *sql.Tx) (adjusted, error) {
 		if a.Units, err = e.refundable(ctx, tx); err == nil && a.Units > 0 {
 			err = e.bill(ctx, tx, a, -1)
 		}
+	case count.Revoking:
+		err = tx.QueryRowContext(ctx, revocableSQL, e.Counter.ID[:], escape(e.Namespace), a.Grant, e.Limit).Scan(&a.Units)
 	case count.Resetting:
 		_, err = tx.ExecContext(ctx, resetSQL, e.Counter.ID[:], escape(e.Namespace), a.Seq)
 	default:
@@ -184,6 +195,17 @@ func (e *Entry) bill(ctx context.Context, tx *sql.Tx, a count.Adjustment, sign i
 	if err == nil && end.Valid {
 		_, err = tx.ExecContext(ctx, moveBalanceSQL, e.with(start.Time, end, at, sign*a.Units, a.Seq)...)
 	}
+	return err
+}
+
+const revokedSQL = `UPDATE protoguard_adjustments SET units = $4 WHERE counter = $1 AND namespace = $2 AND seq = $3 RETURNING units`
+
+// Revoked corrects the units of a revocation, where calls drew on the grant while it was being made.
+func (l *Ledger) Revoked(ctx context.Context, c Counter, seq, units int64) error {
+	_, err := query(ctx, l, revokedSQL, []any{c.ID[:], escape(c.Namespace), seq, units}, func(rows *sql.Rows) (set int64, err error) {
+		err = rows.Scan(&set)
+		return set, err
+	})
 	return err
 }
 

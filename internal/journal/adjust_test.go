@@ -27,6 +27,8 @@ func testAdjustments(t *testing.T, f *fixture) {
 	f.write(t, row(ada, "call", may, 100))
 	grant, limited := entry("grant", count.Granting, 500), entry("limited", count.Refunding, 50)
 	grant.Grant, grant.Expires, limited.Limit, limited.Overage = 7, may.End+1, 20, 50
+	revocation := entry("grant", count.Revoking, 0)
+	revocation.Grant, revocation.Limit = 7, 400
 	var applied []count.Adjustment
 	for _, step := range []struct {
 		Entry
@@ -39,7 +41,8 @@ func testAdjustments(t *testing.T, f *fixture) {
 		{entry("nothing left", count.Refunding, 5), 0, 0, 110},
 		{entry("call", count.Charging, 8), 8, 8, 118},
 		{entry("too much", count.Refunding, 50), 8, 0, 110},
-		{entry("revoke", count.Revoking, 0), 0, 0, 110},
+		{revocation, 400, 0, 110},
+		{revocation, 0, 0, 110},
 	} {
 		a := f.adjust(t, step.Entry)
 		expect.Equal(t, step.ID, a.Units, step.units)
@@ -50,7 +53,7 @@ func testAdjustments(t *testing.T, f *fixture) {
 	f.want(t, `SELECT sum(overage) FROM protoguard_usage`, "-20")
 	b := f.balance(t, ada)
 	expect.Equal(t, "pending", b.Pending, applied)
-	expect.Equal(t, "seq", b.Seq, applied[7].Seq)
+	expect.Equal(t, "seq", b.Seq, applied[8].Seq)
 
 	f.write(t, row(ada, "call", may, 103), Row{Counter: ada, Checkpoint: count.Checkpoint{Seq: applied[5].Seq, At: 1}})
 	f.wantUse(t, ada, may, 3)

@@ -33,6 +33,8 @@ func TestPostgres(t *testing.T) {
 		"a total matches its seq":        testTotalsMatchSeq,
 		"a reset covers waiting rows":    testResetAfterWaitingRows,
 		"once":                           testOnce,
+		"identity":                       testIdentity,
+		"overages":                       testOverages,
 		"prune":                          testPrune,
 		"report":                         testReport,
 		"counters":                       testCounters,

@@ -5,6 +5,9 @@ import (
 	"database/sql"
 	"encoding/json"
 	"time"
+
+	"github.com/protoguard/protoguard/internal/count"
+	"github.com/protoguard/protoguard/internal/ground/keyhash"
 )
 
 // A Query is as ledger.Query.
@@ -60,6 +63,68 @@ func (l *Ledger) Report(ctx context.Context, q Query) ([]Line, error) {
 		return line, err
 	})
 	return lines, unavailable(err)
+}
+
+const periodEndsSQL = `
+WITH ends AS (
+    SELECT DISTINCT period_end FROM protoguard_usage
+    WHERE ($1::text = '' OR namespace = $1) AND ($2::text = '' OR lower(rule) = lower($2))
+      AND key[1:cardinality($3::text::text[])] = $3::text::text[]
+)
+(SELECT period_end FROM ends WHERE period_end <= $4 ORDER BY 1 DESC LIMIT 3)
+UNION ALL
+(SELECT period_end FROM ends WHERE period_end > $4 ORDER BY 1 LIMIT 3)
+ORDER BY 1`
+
+// PeriodEndsNear returns the three ends of periods up to q.PeriodFrom and the three after it,
+// among the rows of q's namespace, rule and key. Only ctx bounds it.
+func (l *Ledger) PeriodEndsNear(ctx context.Context, q Query) ([]time.Time, error) {
+	rows, err := l.db.QueryContext(ctx, periodEndsSQL, escape(q.Namespace), escape(q.Rule), textArray(q.Key), q.PeriodFrom)
+	ends, err := collect(rows, err, func(rows *sql.Rows) (end time.Time, err error) {
+		err = rows.Scan(&end)
+		return end, err
+	})
+	return ends, unavailable(err)
+}
+
+// A KeyPeriod is one period of one counter.
+type KeyPeriod struct {
+	Counter keyhash.ID
+	Period  count.Period
+}
+
+// An Overage is that of a period's rows since the key's last reset. Least leaves out the
+// calls that ran across the reset, whose rows do not say how much came after it.
+type Overage struct{ Least, Most int64 }
+
+const overagesSQL = `
+SELECT counter, period_start, period_end,
+       coalesce(sum(overage) FILTER (WHERE reset_at IS NULL OR least(used_at, updated_at) > reset_at), 0)::bigint,
+       coalesce(sum(overage) FILTER (WHERE reset_at IS NULL OR updated_at > reset_at), 0)::bigint
+FROM protoguard_usage LEFT JOIN (
+    SELECT counter, max(made_at) AS reset_at FROM protoguard_adjustments WHERE namespace = $1 AND kind = 'reset' GROUP BY counter
+) AS resets USING (counter)
+WHERE namespace = $1 AND period_end > $2 AND overage <> 0
+GROUP BY counter, period_start, period_end`
+
+// Overages returns the periods of a namespace that have overage and end after the given time. It reads
+// them all at once, because the rows have no index by counter. Only ctx bounds it.
+func (l *Ledger) Overages(ctx context.Context, namespace string, endsAfter time.Time) (map[KeyPeriod]Overage, error) {
+	overages := map[KeyPeriod]Overage{}
+	rows, err := l.db.QueryContext(ctx, overagesSQL, escape(namespace), endsAfter)
+	_, err = collect(rows, err, func(rows *sql.Rows) (none struct{}, err error) {
+		var (
+			id         []byte
+			start, end sql.NullTime
+			o          Overage
+		)
+		err = rows.Scan(&id, &start, &end, &o.Least, &o.Most)
+		key := KeyPeriod{Period: count.Period{Start: micros(start), End: micros(end)}}
+		copy(key.Counter[:], id)
+		overages[key] = o
+		return none, err
+	})
+	return overages, unavailable(err)
 }
 
 const countersSQL = `

@@ -41,14 +41,14 @@ CREATE TABLE IF NOT EXISTS protoguard_adjustments (
     namespace   text COLLATE "C" NOT NULL,
     counter     bytea       NOT NULL,
     seq         bigint      NOT NULL, -- orders a key's adjustments
-    id          text        NOT NULL,
+    id          text        NOT NULL, -- for a revocation, that of its grant
     id_hash     bytea       NOT NULL,
     scope       text        NOT NULL,
     rule        text        NOT NULL,
     key         text[]      NOT NULL,
     kind        text        NOT NULL, -- grant, lasting grant, revocation, charge, refund or reset
     units_asked bigint      NOT NULL,
-    units       bigint      NOT NULL, -- less than units_asked if a refund was cut
+    units       bigint      NOT NULL, -- less than units_asked if a refund was cut, and for a revocation what it took
     grant_id    bigint      NOT NULL, -- joins a revocation to its grant
     expires_at  timestamptz,
     period_end  timestamptz,
@@ -87,3 +87,11 @@ CREATE TABLE IF NOT EXISTS protoguard_notices (
     made_at   timestamptz NOT NULL DEFAULT now(),
     PRIMARY KEY (counter, namespace, name)
 );
+
+-- One row, which tells this ledger from others with the same tables.
+CREATE TABLE IF NOT EXISTS protoguard_identity (
+    id      uuid    NOT NULL DEFAULT gen_random_uuid(),
+    the_row boolean PRIMARY KEY DEFAULT true CHECK (the_row)
+);
+
+INSERT INTO protoguard_identity DEFAULT VALUES ON CONFLICT DO NOTHING;

@@ -2,6 +2,7 @@ package journal
 
 import (
 	"context"
+	"database/sql"
 	_ "embed"
 	"fmt"
 	"strings"
@@ -40,8 +41,9 @@ func (l *Ledger) migrate(ctx context.Context) error {
 	var present bool
 	var encoding string
 	err = tx.QueryRowContext(ctx, `
-		SELECT count(*) = 6, current_setting('server_encoding') FROM pg_class WHERE pg_table_is_visible(oid) AND relname IN (
-		    'protoguard_usage', 'protoguard_balances', 'protoguard_adjustments', 'protoguard_counters', 'protoguard_checkpoints', 'protoguard_notices')`,
+		SELECT count(*) = 7, current_setting('server_encoding') FROM pg_class WHERE pg_table_is_visible(oid) AND relname IN (
+		    'protoguard_usage', 'protoguard_balances', 'protoguard_adjustments', 'protoguard_counters', 'protoguard_checkpoints',
+		    'protoguard_notices', 'protoguard_identity')`,
 	).Scan(&present, &encoding)
 	if err != nil || present {
 		return err
@@ -55,6 +57,29 @@ func (l *Ledger) migrate(ctx context.Context) error {
 		}
 	}
 	return tx.Commit()
+}
+
+// The second statement is for tables that were copied without their rows, as from a dump of the schema.
+var identitySQL = [...]string{
+	`SELECT id::text FROM protoguard_identity`,
+	`INSERT INTO protoguard_identity DEFAULT VALUES ON CONFLICT (the_row) DO UPDATE SET the_row = true RETURNING id::text`,
+}
+
+// Identity returns what tells this ledger from any other but its own copies.
+func (l *Ledger) Identity(ctx context.Context) (string, error) {
+	for _, statement := range identitySQL {
+		ids, err := query(ctx, l, statement, nil, func(rows *sql.Rows) (id string, err error) {
+			err = rows.Scan(&id)
+			return id, err
+		})
+		if err != nil {
+			return "", err
+		}
+		if len(ids) > 0 {
+			return ids[0], nil
+		}
+	}
+	return "", unavailable(sql.ErrNoRows)
 }
 
 const pruneBatch = 5000

@@ -40,6 +40,43 @@ func testMissingTables(t *testing.T, f *fixture) {
 	f.wantUse(t, ada, may, 3)
 }
 
+func testIdentity(t *testing.T, f *fixture) {
+	identity := func() string {
+		id, err := f.replica(t, Options{Timeout: expect.Timeout}).Identity(t.Context())
+		expect.NoError(t, err)
+		return id
+	}
+	f.want(t, `SELECT count(*) FROM protoguard_identity`, "1")
+	first := identity()
+	expect.NoError(t, f.Migrate(t.Context()))
+	f.exec(t, Schema)
+	expect.Equal(t, "after more migrations", identity(), first)
+
+	f.exec(t, `DELETE FROM protoguard_identity`)
+	second := identity()
+	expect.Equal(t, "a new one where the row is missing", second != first && second == identity(), true)
+}
+
+func testOverages(t *testing.T, f *fixture) {
+	use := func(callID string, overage int64, at time.Time) {
+		f.write(t, Row{Counter: ada, CallID: callID, Period: may, Units: overage, Overage: overage, Time: at})
+	}
+	want := func(least, most int64) {
+		t.Helper()
+		got, err := f.Overages(t.Context(), "shop", time.UnixMicro(may.End-1))
+		expect.NoError(t, err)
+		expect.Equal(t, "the overage", got, map[KeyPeriod]Overage{{ada.ID, may}: {least, most}})
+	}
+	use("ended", 1, time.Now())
+	use("running", 10, time.Now())
+	want(11, 11)
+	f.adjust(t, entry("", count.Resetting, 0))
+	want(0, 0)
+	use("running", 20, time.Now())
+	use("later", 100, time.Now())
+	want(100, 120)
+}
+
 func testPrune(t *testing.T, f *fixture) {
 	running := month(time.Now().Year()+1, time.May)
 	old := row(bob, "old, in a running period", running, 5)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"time"
 
@@ -144,9 +145,12 @@ func (l *Limiter) Adjusted(ctx context.Context, rule *Rule, key, id string, chan
 	return done.Usage[0].Used != 0, nil
 }
 
+// ErrIDReused ends the error of [IDReused].
+var ErrIDReused = errors.New("was used for a different one")
+
 // IDReused is the error for an ID that two different adjustments have.
 func IDReused(rule *Rule, id string) error {
-	return fmt.Errorf("%w adjustment for rule %q: ID %q was used for a different one", ErrInvalid, rule.Name, id)
+	return fmt.Errorf("%w adjustment for rule %q: ID %q %w", ErrInvalid, rule.Name, id, ErrIDReused)
 }
 
 // adjust runs an adjustment on s, unless the state of its ID shows that it has run.

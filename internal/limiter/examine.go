@@ -2,6 +2,7 @@ package limiter
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/protoguard/protoguard/internal/count"
@@ -15,6 +16,8 @@ type Examined struct {
 	Final, Held, Recorded int64
 	// The grants include what they have paid for in the period.
 	StoredGrants, RecordedGrants int64
+	// Overage is the store's, and Unrecorded the use that Final leaves out.
+	Overage, Unrecorded int64
 }
 
 // Examine reads a key from the ledger and then from its store, whose time is now. It restores nothing.
@@ -36,14 +39,24 @@ func (l *Limiter) Examine(ctx context.Context, rule *Rule, key string, now time.
 		return e, &StoreError{Rule: rule, Err: stored.err}
 	}
 	restored.Balance, restored.Fresh = &balance, true
-	new(count.State).Restore(restored.arithmetic(), now.UnixMicro())
+	var state count.State
+	state.Restore(restored.arithmetic(), now.UnixMicro())
 
 	longest, st := rule.terms().Longest(), stored.Statement
+	if was := restored.Statement.Period; !rule.Limits[longest].ResetsAt.IsZero() && (st.Period.End > was.End || st.Period.Start > was.Start) {
+		// A call that is refused can renew the key, and leaves nothing in the ledger.
+		renewed := restored.arithmetic()
+		renewed.Rule.Limits = slices.Clone(rule.Limits)
+		limit := &renewed.Rule.Limits[longest]
+		limit.StartsAt, limit.ResetsAt = time.UnixMicro(st.Period.Start), time.UnixMicro(st.Period.End)
+		state.Restore(renewed, now.UnixMicro())
+	}
 	e.StoredGrants = st.Included - stored.Usage[longest].Count
 	e.RecordedGrants = restored.Statement.Included - restored.Usage[longest].Count
 	// The store may have lost the key, or its renewal.
 	if e.Period = restored.Statement.Period; st.Period.End > 0 && st.Period.End >= min(e.Period.End, now.UnixMicro()) {
 		e.Period, e.Final, e.Held = st.Period, st.Used-st.Unrecorded, stored.Usage[longest].Used-st.Unrecorded
+		e.Overage, e.Unrecorded = stored.Usage[longest].Overage, st.Unrecorded
 	}
 	for _, use := range balance.Use {
 		if use.Period == e.Period {

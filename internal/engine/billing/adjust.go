@@ -34,15 +34,16 @@ func (b *Books) counterOf(t Target) journal.Counter {
 	return b.counter(t.Limit, keyhash.Sum(t.Rule.Scope, t.Rule.Name, t.Key), t.Values)
 }
 
-// Inspect is [limiter.Limiter.Recall] on a key that has been restored first. While the ledger is
-// down it goes by the store alone.
-func (b *Books) Inspect(ctx context.Context, t Target) (limiter.Result, error) {
-	if b.Restores(t.Limit) {
-		if restored, err := b.limiter.Restore(ctx, t.Rule, t.Key); err == nil {
-			return restored.Result, nil
+// Inspect is [limiter.Limiter.Recall]. With restore it restores the key first, and reports whether
+// it could. While the ledger is down it goes by the store alone.
+func (b *Books) Inspect(ctx context.Context, t Target, restore bool) (result limiter.Result, restored bool, err error) {
+	if restore && b.Restores(t.Limit) {
+		if key, err := b.limiter.Restore(ctx, t.Rule, t.Key); err == nil {
+			return key.Result, true, nil
 		}
 	}
-	return b.limiter.Recall(ctx, t.Rule, t.Key)
+	result, err = b.limiter.Recall(ctx, t.Rule, t.Key)
+	return result, false, err
 }
 
 // Peek is Inspect for a call's own check.
@@ -67,9 +68,6 @@ func (b *Books) Adjust(ctx context.Context, t Target, a limiter.Adjustment) (don
 		return done, err
 	}
 	entry := journal.Entry{Counter: b.counterOf(t), ID: a.ID, Method: t.Method, Adjustment: change, Limit: change.Units}
-	if a.Kind == limiter.Revoke { // which is harmless to repeat, and has its grant's ID
-		entry.ID += "/" + rand.Text()
-	}
 	if b.Restores(t.Limit) {
 		done, err = b.adjustInLedger(ctx, t, &entry)
 	} else if done, err = b.limiter.Adjust(ctx, t.Rule, t.Key, a); err == nil && b.Records(t.Limit) {
@@ -116,13 +114,15 @@ func (b *Books) adjustInLedger(ctx context.Context, t Target, e *journal.Entry) 
 	if err != nil {
 		return done, err
 	}
-	if done.Duplicate, err = b.limiter.Adjusted(ctx, t.Rule, t.Key, e.ID, &e.Adjustment); err != nil || done.Duplicate {
-		done.Result = before.Result
-		return done, err
-	}
 	longest := t.Limit.LongestIndex()
 	if e.Period, e.Limit = before.Statement.Period, before.Statement.Used; e.Change == count.Refunding {
 		e.Overage = min(e.Units, before.Result.Limits[longest].Overage)
+	}
+	if e.Change == count.Revoking {
+		e.Limit = before.Statement.Checkpoint.LeftOf(e.Grant)
+	} else if done.Duplicate, err = b.limiter.Adjusted(ctx, t.Rule, t.Key, e.ID, &e.Adjustment); err != nil || done.Duplicate {
+		done.Result = before.Result
+		return done, err
 	}
 	applied, duplicate, err := b.record(ctx, t, e)
 	if err != nil {
@@ -136,10 +136,13 @@ func (b *Books) adjustInLedger(ctx context.Context, t Target, e *journal.Entry) 
 	if err != nil {
 		return done, err
 	}
-	if done.Result = after.Result; e.Change == count.Revoking && after.Units > 0 {
-		done.Units = after.Units
-	} else if e.Change == count.Revoking { // a call may have applied it first
-		done.Units = max(before.Result.Limits[longest].Granted-after.Result.Limits[longest].Granted, 0)
+	if done.Result = after.Result; e.Change == count.Revoking && after.Statement.Checkpoint.Seq == applied.Seq {
+		if done.Units = after.Units; after.Units == 0 { // a call may have applied it first
+			done.Units = min(applied.Units, max(before.Result.Limits[longest].Granted-after.Result.Limits[longest].Granted, 0))
+		}
+		if done.Units != applied.Units && b.ledger.Revoked(ctx, e.Counter, applied.Seq, done.Units) != nil {
+			done.Units = applied.Units // it is revoked all the same, and the operator is told what the ledger has
+		}
 	}
 	// Without the checkpoint, the key would only be restored from an earlier one.
 	_ = b.ledger.Write([]journal.Row{{Counter: e.Counter, Checkpoint: after.Statement.Checkpoint}}, nil).Wait()

@@ -21,6 +21,7 @@ var (
 	BadRejectHandler = Incident{"bad_reject_handler", "an on_reject handler gave no usable answer"}
 	UsageHookFailed  = Incident{"usage_hook_failed", "a usage event may not have been recorded"}
 	ThresholdDelayed = Incident{"threshold_delayed", "a threshold is announced only at the key's next charge"}
+	LedgersDiffer    = Incident{"ledgers_differ", "servers of this namespace write to different ledgers, so each lacks part of the invoice"}
 	CountsNotStored  = Incident{"counts_not_stored", "counts for top or for a trial may have been lost"}
 	UploadNotKept    = Incident{"upload_not_kept", "a request's body could not be kept"}
 )
