@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -174,17 +175,17 @@ func TestACallBeyondAGoAwayMovesToANewConnection(t *testing.T) {
 		for _, size := range []int{1, 1 << 20} { // by default, gRPC keeps 256 KiB for another attempt
 			u, listener := newUpstream(t), proxytest.Listen(t)
 			go turnAwayFirst(listener, func() { u.serve(listener) })
-			received := make(chan int, 2)
+			var received atomic.Int64
 			u.handleWith(func(s grpc.ServerStream) error {
 				req := new(request)
 				err := s.RecvMsg(req)
-				received <- len(req.GetId())
+				received.Add(int64(len(req.GetId())))
 				return errors.Join(err, s.SendMsg(new(response)))
 			})
 			c := rig.Dial(t, proxytest.Start(t, binary, "--image", rules, "--upstream", listener.Addr().String()).Addr)
 			c.Call(method, &request{Id: strings.Repeat("x", size)}, key, "k").Is(rig.OK)
 			expect.Equal(t, "calls", u.calls(), 1)
-			expect.Equal(t, "the request's size", <-received, size)
+			expect.Equal(t, "the request's size", received.Load(), int64(size))
 		}
 	}
 }
