@@ -85,8 +85,8 @@ func (s *State) adjust(rule *Rule, a *Adjustment) int64 {
 		}
 		return before - c.used
 	}
-	if s.grants == nil && rule.TakesGrants(longest) && rule.Limits[longest].Count == 0 {
-		s.grants = &grants{} // an empty wallet is overdrawn too
+	if s.grants == nil && rule.isWallet(longest) {
+		s.grants = &grants{}
 	}
 	if g := s.grants; g != nil {
 		g.undecided = min(g.undecided+c.used-before, MaxUnits)

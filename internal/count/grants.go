@@ -86,7 +86,7 @@ func (g *grants) total() int64 { return g.left() + g.drawnEnding + g.drawnLastin
 // grantsExpiry is until when the key must be kept for its grants.
 func (s *State) grantsExpiry() int64 {
 	g := s.grants
-	if g.unspent()+g.formerDrawn+g.owed > 0 {
+	if g.unspent()+g.formerDrawn+g.owed > 0 || g.total() == 0 { // with no total, there is only a debt
 		return s.at + MaxSpan.Microseconds()
 	}
 	billed := len(s.counters) == 0 // after a reset, nothing tells
@@ -110,6 +110,11 @@ func (r *Rule) Longest() (longest int) {
 // TakesGrants reports whether grants add to the limit with index i.
 func (r *Rule) TakesGrants(i int) bool {
 	return i < len(r.Limits) && r.AlgorithmOf(&r.Limits[i]) == FixedWindow && i == r.Longest()
+}
+
+// isWallet reports whether only grants pay for the limit with index i.
+func (r *Rule) isWallet(i int) bool {
+	return i < len(r.Limits) && r.Limits[i].Count+r.Limits[i].Overage == 0 && r.TakesGrants(i)
 }
 
 // needsGrant reports whether the limit's own count and overage could never admit cost.
@@ -217,6 +222,9 @@ func move(from, to *int64, most int64) int64 {
 // Units that come back go to the grants first, since the count is to be used before them.
 // But once the count has been raised, its units must not restore what was spent earlier.
 func (s *State) account(rule *Rule, i int, before int64, reserved bool) {
+	if s.grants == nil && s.counters[i].used > before && rule.isWallet(i) {
+		s.grants = &grants{} // an empty wallet is overdrawn too
+	}
 	g := s.grants
 	if g == nil || !rule.TakesGrants(i) {
 		return

@@ -137,7 +137,19 @@ func TestATopUpPaysAWalletsOverdraftFirst(t *testing.T) {
 		d.adjust(wallet, count.GrantingUntilUsed, 300)
 		expect.Equal(t, "the debt outlasts its period", d.usage(wallet).Remaining, 200)
 
-		plan := billed(100, 2*day)
+		running := d.reserve(wallet, 1)
+		d.settle(d.reserve(wallet, 199), 199)
+		d.sleep(day)
+		wallet = billed(0, 3*day)
+		d.settle(running, 1)
+		d.take(wallet, 1)
+		late := newTestOp(wallet, "key", 0) // as RecordUsage does
+		late.StartAt = 1
+		d.settle(late, 40)
+		d.adjust(wallet, count.GrantingUntilUsed, 240)
+		expect.Equal(t, "overdrawn with no grant in its period", d.usage(wallet).Remaining, 200)
+
+		plan := billed(100, 3*day)
 		overdraw(plan, 500)
 		d.adjust(plan, count.GrantingUntilUsed, 50)
 		expect.Equal(t, "on a plan, a top-up is all for new use", d.usage(plan).Remaining, 50)

@@ -90,6 +90,8 @@ local function count(out, value, at, counters, elapsed, rule, limits, grantsAt, 
         granted, capacity, kept = grants(value, grantsAt, kind == FIXED_WINDOW and ending or ends, capacity, before, used, out)
         if not granted then return end
         if kept > ending then ending = kept end
+      elseif limit[CAPACITY] == 0 and used > before then
+        return -- Go notes a wallet's debt
       end
       if limit[OVERAGE] > 0 and used + onHold + most > capacity then return end -- Go marks overage
     end
