@@ -150,7 +150,11 @@ func luaWorld(t *testing.T, client *luaServer) (world, string) {
 // On each it runs with the script applying what it can, and with rewrites alone.
 func eachLua(t *testing.T, seeds uint64, f func(t *testing.T, client *luaServer, seed uint64)) {
 	t.Helper()
-	for name, seeds := range map[string]uint64{"miniredis": min(4, seeds), "redis": seeds} {
+	onMiniredis := min(4, seeds)
+	if seeds > 4 { // a smaller number counts a test's cases
+		onMiniredis, seeds = expect.Rounds(2, onMiniredis), expect.Rounds(seeds/3, seeds)
+	}
+	for name, seeds := range map[string]uint64{"miniredis": onMiniredis, "redis": seeds} {
 		for path, applies := range map[string]bool{"script": true, "rewrites": false} {
 			t.Run(name+"/"+path, func(t *testing.T) {
 				client := newLuaServer(t, name, applies)
