@@ -14,6 +14,7 @@ import (
 
 	"github.com/protoguard/protoguard/internal/count"
 	"github.com/protoguard/protoguard/internal/ground/keyhash"
+	"github.com/protoguard/protoguard/internal/testing/expect"
 	"github.com/protoguard/protoguard/internal/testing/redistest"
 )
 
