@@ -2,7 +2,6 @@ package proxy_test
 
 import (
 	"context"
-	"errors"
 	"net"
 	"os/exec"
 	"path/filepath"
@@ -206,10 +205,7 @@ func TestAStopCutsOffWhatOutlastsIt(t *testing.T) {
 
 func awaitExit(t *testing.T, p *proxytest.Proxy) {
 	t.Helper()
-	expect.Await(t, "the exit", func() bool {
-		_, err := p.Get("/livez")
-		return errors.Is(err, syscall.ECONNREFUSED)
-	})
+	expect.Await(t, "the exit", p.Exited)
 	expect.Equal(t, "it has reported an error", strings.Contains(p.Log(), "protoguard: "), false)
 }
 

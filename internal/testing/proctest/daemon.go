@@ -64,8 +64,7 @@ func StartDaemon(t testing.TB, server *exec.Cmd, dir string, stop syscall.Signal
 	}()
 	d.start(t, dir)
 	expect.NoError(t, expect.Retry("the server", func(ctx context.Context) error {
-		_ = d.alive.SetReadDeadline(time.Now().Add(time.Millisecond))
-		if _, err := d.alive.Read(make([]byte, 1)); errors.Is(err, io.EOF) {
+		if d.Exited() {
 			t.Fatal("the server exited")
 		}
 		return ping(ctx)
@@ -86,6 +85,13 @@ func (d *Daemon) start(t testing.TB, dir string) {
 	_, err = d.reaper.StdinPipe()
 	expect.NoError(t, err)
 	expect.NoError(t, d.reaper.Start())
+}
+
+// Exited reports whether the server has ended.
+func (d *Daemon) Exited() bool {
+	_ = d.alive.SetReadDeadline(time.Now().Add(time.Millisecond))
+	_, err := d.alive.Read(make([]byte, 1))
+	return errors.Is(err, io.EOF)
 }
 
 // Signal sends the server a signal.
