@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/protoguard/protoguard/guardtest"
 	"github.com/protoguard/protoguard/interceptor"
 	"github.com/protoguard/protoguard/internal/engine"
 	"github.com/protoguard/protoguard/internal/engine/shed"
@@ -412,4 +413,51 @@ func TestCallThatCannotFinishIsNotStarted(t *testing.T) {
 		expect.Equal(t, "late calls", late.Load(), 0)
 		expect.Equal(t, "a quarter is served", served > 0.2, true)
 	})
+}
+
+// Each back end is offered twice what its lock lets through, with deadlines of a second.
+func TestOverloadedLockWastesNoPermits(t *testing.T) {
+	for name, policy := range map[string]string{
+		"by default":         `lock: {name: "l" permits: 2}`,
+		"by plan":            `lock: {name: "l" permits_from: "request.n + 2"}`,
+		"beside a shed rule": `lock: {name: "l" permits: 2 wait: "10s"} shed: {name: "gpu"}`,
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulated(t, rpc(unary, policy), func(guard *interceptor.Guard, offer func(int, time.Duration, func(context.Context, int) error) float64) {
+				var late atomic.Int64
+				served := offer(13, 10*time.Second, func(ctx context.Context, _ int) error {
+					return unaryCall(ctx, guard, &request{}, func(ctx context.Context) error {
+						if time.Sleep(300 * time.Millisecond); ctx.Err() != nil {
+							late.Add(1)
+						}
+						return ctx.Err()
+					})
+				})
+				expect.Equal(t, "late calls", late.Load(), 0)
+				expect.Equal(t, "half are served", served > 0.45, true)
+			})
+		})
+	}
+}
+
+func TestLockWaitsPastHalfTheDeadline(t *testing.T) {
+	for policy, want := range map[string]interceptor.Reason{`permits: 1`: "", `permits: 2 wait: "10s"`: "", `permits: 2`: interceptor.ReasonLockBusy} {
+		simulated(t, rpc(unary, `lock: {name: "l" `+policy+`}`), func(guard *interceptor.Guard, _ func(int, time.Duration, func(context.Context, int) error) float64) {
+			for range 2 {
+				go func() {
+					_ = unaryCall(context.Background(), guard, &request{}, func(context.Context) error {
+						time.Sleep(time.Until(time.Now().Truncate(time.Second).Add(800 * time.Millisecond)))
+						return nil
+					})
+				}()
+			}
+			synctest.Wait()
+			ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+			defer cancel()
+			err := unaryCall(ctx, guard, &request{}, func(context.Context) error { return nil })
+			expect.Equal(t, policy, guardtest.RefusalOf(err).Reason, want)
+			expect.Equal(t, "it has succeeded", err == nil, want == "")
+			time.Sleep(time.Second)
+		})
+	}
 }

@@ -257,7 +257,7 @@ func (c *call) messageSent() {
 		if slot := &s.slots[i]; !hadLeft {
 			slot.shedder.Leave(&slot.ticket, c.outcomeOf(&Reply{}))
 		} else if took < longestSilence { // so that the next stream keeps its slots for long enough
-			slot.shedder.Learn(&slot.pace, took)
+			slot.shedder.Learn(&slot.ticket, took)
 		}
 	}
 }

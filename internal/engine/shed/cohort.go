@@ -44,8 +44,11 @@ func (c *cohort) join(now time.Duration, least int, s shape) {
 		c.began = now
 	}
 	c.members, c.alive, c.aliveSince = c.members+1, c.alive+1, c.aliveSince+now-c.began
-	age := now - c.began
-	enough := float64(c.members) >= max(c.variety(s)/(precision*precision), float64(least)) || age >= max(longestIntake, seconds(4*s.long))
+	age, long := now-c.began, s.long
+	if c.calls >= max(fewestCalls, c.alive) { // the earlier calls may have stood in a long queue
+		long = min(long, c.squares/c.sum)
+	}
+	enough := float64(c.members) >= max(c.variety(s)/(precision*precision), float64(least)) || age >= max(longestIntake, seconds(4*long))
 	if enough && c.members >= fewestCalls && age >= shortestWindow {
 		c.full, c.closed = true, now
 	}
@@ -56,12 +59,13 @@ func (c *cohort) leave(started, took time.Duration, outcome Outcome) {
 	c.add(took, outcome)
 }
 
-// complete reports whether the cohort can be judged. A few stragglers count with their time so far.
-func (c *cohort) complete(now time.Duration, s shape) bool {
+// complete reports whether the cohort can be judged. A few stragglers count with their time so
+// far, unless they are excused.
+func (c *cohort) complete(now time.Duration, s shape, excused bool) bool {
 	if !c.full || c.alive > 0 && (c.alive > c.members/10 || now-c.closed < seconds(s.long)) {
 		return false
 	}
-	for range c.alive {
+	for i := 0; i < c.alive && !excused; i++ {
 		c.add(now-c.began-c.aliveSince/time.Duration(c.alive), Done)
 	}
 	return true

@@ -40,9 +40,10 @@ type control struct {
 	// observes says that the limit is not enforced, so that no probe is possible.
 	observes bool
 
-	phase phase
-	limit int
-	onset onset
+	phase  phase
+	limit  int
+	onset  onset
+	health health
 
 	cohort cohort
 	shape  shape
@@ -52,8 +53,9 @@ type control struct {
 	margin float64
 	// probedCapacity is what the latest probe found.
 	probedCapacity float64
-	// above is what the running probe is compared with.
-	above load
+	// above is what the running probe is compared with. It is guessed if there was no limit then.
+	above   load
+	guessed bool
 	// fastest is the time of the fastest call without a crowd.
 	fastest float64
 	// roomy counts the cohorts in a row that met no crowd.
@@ -69,7 +71,10 @@ type load struct{ running, cost, fastest float64 }
 func (c *control) pressed(now time.Duration) { c.cohort.pressed, c.pressedAt = true, now }
 
 // started notes a call that makes running calls in all, and returns its cohort or zero.
-func (c *control) started(now time.Duration, running int) (cohort uint64) {
+func (c *control) started(now time.Duration, running int, p *Pace) (cohort uint64) {
+	if c.phase == open && !c.observes && c.least != c.most && c.health.swamped(now, p, c.onset.rate) && running >= smallestPile {
+		c.stem(now, running, p)
+	}
 	if c.phase == open || c.observes {
 		c.onset.started++
 		return 0
@@ -98,7 +103,7 @@ func (c *control) ended(now time.Duration, running int, t *Ticket, outcome Outco
 	if t.cohort == c.cohort.id {
 		c.cohort.leave(t.since, now-t.began, outcome)
 	}
-	if !c.cohort.complete(now, c.shape) {
+	if !c.cohort.complete(now, c.shape, now < c.health.excusedUntil) {
 		return
 	}
 	if c.cohort.calls < fewestCalls/2 {
@@ -138,7 +143,7 @@ func (c *control) watch(r reading) {
 	case c.observes:
 		c.phase = holding
 		c.setLimit(headroom * r.rate * before.mean())
-	case overloaded && r.lateShare() >= hopelessShare:
+	case overloaded && r.hopeless():
 		c.probe(r.at, seen, seen.running/plunge)
 	case overloaded && r.inflow > 1.5: // no time for small steps
 		c.probe(r.at, seen, min(max(r.rate*before.mean(), seen.running/plunge), seen.running/2))
@@ -147,10 +152,18 @@ func (c *control) watch(r reading) {
 	}
 }
 
+// stem sets a first limit for a back end that is swamped, from how many calls it is getting done.
+func (c *control) stem(now time.Duration, running int, p *Pace) {
+	age, normal := (now - c.health.pile.began).Seconds(), p.normal.mean.Seconds()
+	rate := max(float64(c.health.pile.slow)/age, c.onset.rate)
+	c.shape, c.pressedAt, c.base = shape{c.onset.queue.foot.spread(), normal}, now, 0
+	c.probe(now, load{running: float64(running), cost: float64(running) / rate}, max(rate*normal/2, harmlessRunning/2))
+}
+
 // probe lowers the limit, to compare with how calls fared above it.
 func (c *control) probe(now time.Duration, above load, limit float64) {
 	if c.phase != probing {
-		c.phase, c.probeBegan = probing, now
+		c.probeBegan, c.guessed, c.phase = now, c.phase == open, probing
 	}
 	c.above = above
 	c.setLimit(math.Floor(limit))
@@ -164,21 +177,23 @@ func (c *control) endProbe(now time.Duration) {
 	fewer := c.above.running / limit
 	expected := max(math.Pow(fewer, 0.75), 0.85*fewer)
 	queued := seen.fastest > max(c.cohort.mean()/4, 5*c.fastest) && c.above.fastest/seen.fastest > math.Sqrt(expected)
+	// While calls still miss their deadlines, a smaller gain will do.
+	late := c.cohort.lateShare() > 0.1 && (c.guessed || c.above.cost/cost > math.Sqrt(fewer))
 	switch {
 	case c.limit == c.least:
-	case c.cohort.lateShare() >= hopelessShare:
+	case c.cohort.hopeless():
 		c.probe(now, seen, limit/plunge)
 		return
-	case c.cohort.pressed && expected > 1 && (queued || c.above.cost/cost > expected*(1+noise)):
+	case c.cohort.pressed && expected > 1 && (queued || late || c.above.cost/cost > expected*(1+noise)):
 		step := 0.5
 		if queued { // leave out the share of a call's time that is spent queueing
 			step = min(max(1-(seen.fastest-c.fastest)/c.cohort.mean(), 0.25), step)
 		}
-		c.base = 0
-		c.probe(now, seen, limit*step)
+		c.base, c.guessed = 0, false
+		c.probe(now, seen, max(limit*step, min(limit-1, 2))) // 1 only after 2
 		return
 	}
-	c.fastest = seen.fastest
+	c.fastest, c.guessed = seen.fastest, false
 	if math.Abs(math.Log(cost/c.base)) < 3*noise {
 		cost = (cost + c.base) / 2
 	}
@@ -187,11 +202,14 @@ func (c *control) endProbe(now time.Duration) {
 	cost *= 1 + c.margin/2
 	c.base, c.onset.usualLate = cost, min(c.cohort.lateShare(), 0.6)
 	c.capacity = min(c.above.running*min(cost/c.above.cost, 1), 4*limit)
-	if c.cohort.lateShare() >= hopelessShare {
+	if c.cohort.hopeless() {
 		c.capacity = limit
 	}
 	c.capacity = max(c.capacity, limit)
 	c.phase, c.probedCapacity, c.roomy = holding, c.capacity, 0
+	if c.limit <= 2 { // the back end may have recovered on the way down, so be quick to rise
+		c.roomy = 1
+	}
 	c.nextProbe = now + probePause*(now-max(c.cohort.began, c.probeBegan))
 	c.hold()
 }
@@ -205,7 +223,7 @@ func (c *control) adjust(now time.Duration) {
 	switch {
 	case !c.cohort.pressed:
 		c.setLimit(limit)
-	case c.cohort.lateShare() >= hopelessShare:
+	case c.cohort.hopeless():
 		c.probe(now, load{limit, cost, c.cohort.fastest}, limit/2)
 	case slowdown < 1/doubt: // the base is at most this, and the next crowd starts a probe
 		c.base, c.nextProbe = cost, now

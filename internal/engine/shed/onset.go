@@ -1,6 +1,9 @@
 package shed
 
-import "time"
+import (
+	"cmp"
+	"time"
+)
 
 const (
 	// A window lasts at least this long, and has this many calls. After a second, fewer will do.
@@ -19,6 +22,7 @@ type onset struct {
 	from           time.Duration
 	window         tally
 	started, ended int
+	rate           float64 // calls that end per second, over the latest windows
 
 	// queue climbs when even the fastest call is slower than the average one was, as behind a queue.
 	// crowd climbs when more calls run, and take longer, but no more of them end. It is less
@@ -63,6 +67,7 @@ func (o *onset) read(now time.Duration, running int) (r reading, full bool) {
 		return r, false
 	}
 	r = reading{o.window, now, running, float64(o.ended) / length.Seconds(), float64(o.started) / float64(o.ended)}
+	o.rate = (3*cmp.Or(o.rate, r.rate) + r.rate) / 4
 	o.from, o.window, o.started, o.ended = now, tally{}, 0, 0
 	return r, true
 }

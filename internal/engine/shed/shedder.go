@@ -141,14 +141,14 @@ func (s *Shedder) Leave(t *Ticket, outcome Outcome) {
 func (s *Shedder) Usual(p *Pace) time.Duration {
 	s.lock()
 	defer s.unlock()
-	return p.mean
+	return p.recent.mean
 }
 
 // Learn adds the time of a call that gave up its slot before it was done. It is no evidence of load.
-func (s *Shedder) Learn(p *Pace, took time.Duration) {
+func (s *Shedder) Learn(t *Ticket, took time.Duration) {
 	s.lock()
 	defer s.unlock()
-	p.add(took)
+	t.Pace.add(t.Key, took)
 }
 
 // Runs reports whether t is between Start and Leave.

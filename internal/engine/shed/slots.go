@@ -110,7 +110,7 @@ func (s *slots) room() int { return s.limit + min(s.allowance, 8*s.limit) }
 func (s *slots) wouldShed(now time.Duration, t *Ticket) bool {
 	s.liftIfQuiet(now)
 	t.state = away
-	queueing := float64(s.limit) * t.Wait.Seconds() / max(t.Pace.mean.Seconds(), t.Wait.Seconds()/float64(s.maxQueue), 1e-9)
+	queueing := float64(s.limit) * t.Wait.Seconds() / max(t.Pace.recent.mean.Seconds(), t.Wait.Seconds()/float64(s.maxQueue), 1e-9)
 	if float64(s.running) < float64(s.limit)+queueing {
 		return false
 	}
@@ -121,15 +121,22 @@ func (s *slots) wouldShed(now time.Duration, t *Ticket) bool {
 // patience returns when a waiting ticket must give up. It keeps a third of its time in any case:
 // if the pace were too low, every call would start too late, and none would correct it.
 func (t *Ticket) patience() time.Duration {
-	return min(t.since+t.Wait, t.deadline-max(t.Pace.need(), (t.deadline-t.since)/3))
+	return min(t.since+t.Wait, t.deadline-max(t.Pace.need(t.Key), (t.deadline-t.since)/3))
 }
+
+func (t *Ticket) tooLate(now time.Duration) bool { return t.deadline-t.Pace.need(t.Key) < now }
 
 // start leaves t running, ready or dropped.
 func (s *slots) start(now time.Duration, t *Ticket) {
+	// A call that has waited for another rule may have no time left, even if a slot is free.
+	waited := now-t.since >= prepareTime
 	if t.state == preparing {
 		s.endPreparing(now, t)
 	}
 	switch t.since = now; {
+	case waited && !s.observes && t.tooLate(now):
+		s.drop(t)
+		s.dispatch(now)
 	case s.running < s.limit && s.ready.len == 0, s.observes:
 		s.run(now, t)
 	case t.patience() <= now:
@@ -144,7 +151,7 @@ func (s *slots) start(now time.Duration, t *Ticket) {
 
 func (s *slots) run(now time.Duration, t *Ticket) {
 	s.running++
-	t.state, t.since, t.began, t.cohort = running, now, now, s.started(now, s.running)
+	t.state, t.since, t.began, t.cohort = running, now, now, s.started(now, s.running, t.Pace)
 }
 
 func (s *slots) endPreparing(now time.Duration, t *Ticket) {
@@ -159,7 +166,7 @@ func (s *slots) endPreparing(now time.Duration, t *Ticket) {
 // expire sheds a waiting ticket whose patience has run out.
 func (s *slots) expire(now time.Duration, t *Ticket) {
 	// One caller's short deadline does not show that the queue is too long.
-	if t.state == queued && now-t.since >= min(t.Wait, 2*t.Pace.mean, briefWait) {
+	if t.state == queued && now-t.since >= min(t.Wait, 2*t.Pace.recent.mean, briefWait) {
 		s.queue.levelOf(t).overrun = true
 	}
 	s.drop(t)
@@ -192,20 +199,34 @@ func (s *slots) leave(now time.Duration, t *Ticket, outcome Outcome) {
 		s.endPreparing(now, t)
 	case running:
 		s.running--
-		switch took := now - t.began; {
-		case outcome == Done, outcome == Failed && took.Seconds() >= harmlessTime:
-			outcome = Done
-			t.Pace.add(took)
-		case outcome == Failed, took < t.Pace.mean: // such a deadline is too short for a healthy back end too
-			outcome = Unknown
-		case outcome == Late && t.Pace.mean > 0:
-			t.Pace.add(took)
-		}
-		s.ended(now, s.running, t, outcome)
+		s.ended(now, s.running, t, s.weigh(now, t, outcome))
 	default:
 	}
 	s.drop(t)
 	s.dispatch(now)
+}
+
+// weigh learns from a call's time, and returns what the call says about the load.
+func (s *slots) weigh(now time.Duration, t *Ticket, outcome Outcome) Outcome {
+	switch took := now - t.began; {
+	case outcome == Done, outcome == Failed && took.Seconds() >= harmlessTime:
+		t.Pace.add(t.Key, took)
+		// Under a limit every success counts, or the measurements would leave out the slow ones.
+		if s.health.succeeded(now, t) || s.phase != open {
+			return Done
+		}
+		return Unknown
+	case outcome != Late, took < min(t.Pace.normal.mean, t.Pace.recent.mean): // such a deadline is too short for a healthy back end too
+		return Unknown
+	case s.health.alone(now, t.Key):
+		s.health.excusedUntil = now + took
+		return Unknown
+	case s.phase == open && !s.health.ailing(now):
+		return Unknown
+	case t.Pace.recent.mean > 0: // it would have taken at least this long
+		t.Pace.add(t.Key, max(took, t.Pace.recent.mean))
+	}
+	return Late
 }
 
 // dispatch hands out the free slots.
@@ -223,7 +244,7 @@ func (s *slots) dispatch(now time.Duration) {
 	for s.queue.len > 0 && s.taken() < s.room() {
 		t := s.queue.pop()
 		t.state = away
-		if t.deadline-t.Pace.need() < now {
+		if t.tooLate(now) {
 			s.drop(t)
 			continue
 		}

@@ -19,7 +19,7 @@ const (
 
 // A tally sums up the times of some calls, in seconds.
 type tally struct {
-	calls, late           int
+	calls, late, brief    int
 	sum, squares, fastest float64
 }
 
@@ -34,6 +34,8 @@ func (t *tally) add(took time.Duration, outcome Outcome) {
 	t.calls, t.sum, t.squares = t.calls+1, t.sum+s, t.squares+s*s
 	if outcome == Late {
 		t.late++
+	} else if s < harmlessTime {
+		t.brief++
 	}
 }
 
@@ -47,21 +49,12 @@ func (t *tally) lateShare() float64 { return float64(t.late) / float64(t.calls) 
 // hopelessShare is the share of late calls from which their times say only what the deadlines were.
 const hopelessShare = 0.9
 
-// cost is the time spent for each success. Unlike the mean, it goes on rising once calls reach their deadlines.
-func (t *tally) cost() float64 { return t.mean() / (1 - min(t.lateShare(), hopelessShare)) }
-
-// A Pace is how long one method's calls have lately taken. Its Shedder's mutex guards it.
-type Pace struct{ mean, deviation time.Duration }
-
-func (p *Pace) add(took time.Duration) {
-	if p.mean == 0 {
-		p.mean = took
-	}
-	p.deviation += ((took - p.mean).Abs() - p.deviation) / 16
-	p.mean += (took - p.mean) / 16
+// hopeless reports whether nearly all calls are late, but for brief ones that may have needed no back end.
+func (t *tally) hopeless() bool {
+	return float64(t.late) >= hopelessShare*float64(t.calls-t.brief) && t.late > t.calls/8
 }
 
-// need is the time that a call should have left when it starts.
-func (p *Pace) need() time.Duration { return p.mean + p.mean/8 + p.deviation }
+// cost is the time spent for each success. Unlike the mean, it goes on rising once calls reach their deadlines.
+func (t *tally) cost() float64 { return t.mean() / (1 - min(t.lateShare(), hopelessShare)) }
 
 func seconds(s float64) time.Duration { return time.Duration(s * float64(time.Second)) }

@@ -109,6 +109,8 @@ type backend struct {
 	// by this power of the calls for each worker.
 	crowding float64
 	slowness float64
+	// Calls that need less than bypass need no worker.
+	bypass time.Duration
 
 	busy    int
 	waiting []func()
@@ -122,8 +124,12 @@ type backend struct {
 func (b *backend) capacity() float64 { return float64(b.workers) / b.mean.Seconds() / b.slowness }
 
 // serve returns a function that drops the call.
-func (w *world) serve(done func()) (drop func()) {
-	need := scale(w.draw(w.rand), w.slowness)
+func (w *world) serve(job work, done func()) (drop func()) {
+	need := scale(job.draw(w.rand), w.slowness)
+	if need < w.bypass {
+		w.after(need, done)
+		return func() {}
+	}
 	if w.crowding > 0 {
 		var end time.Duration
 		w.reshare(func() {
@@ -180,12 +186,14 @@ type crowd struct {
 	priority int64
 	key      string
 	deadline time.Duration // default: a second
+	job      work          // default: the back end's
+	gone     bool
 	score
 }
 
 type score struct {
-	shed, late int
-	times      []time.Duration // of the calls that were served in time
+	shed, late, bypassed int
+	times                []time.Duration // of the calls that were served in time
 }
 
 func (s *score) served() float64 { return float64(len(s.times)) / float64(len(s.times)+s.shed+s.late) }
@@ -201,8 +209,14 @@ func (w *world) add(c crowd) *crowd {
 	if c.deadline == 0 {
 		c.deadline = time.Second
 	}
+	if c.job.draw == nil {
+		c.job = w.work
+	}
 	var arrive func()
 	arrive = func() {
+		if c.gone {
+			return
+		}
 		w.call(&c)
 		w.after(seconds(w.rand.ExpFloat64()/c.rate), arrive)
 	}
@@ -244,7 +258,7 @@ func (w *world) call(c *crowd) {
 }
 
 func (w *world) handle(c *crowd, t *Ticket, came time.Duration) {
-	drop := w.serve(func() {
+	drop := w.serve(c.job, func() {
 		switch {
 		case t.state != running:
 		case w.now > t.deadline:
@@ -252,6 +266,9 @@ func (w *world) handle(c *crowd, t *Ticket, came time.Duration) {
 			w.leave(w.now, t, Late)
 		default:
 			c.times = append(c.times, w.now-came)
+			if w.now-t.began < w.bypass {
+				c.bypassed++
+			}
 			w.leave(w.now, t, Done)
 		}
 	})
