@@ -89,11 +89,11 @@ func (c *ledgerReportCommand) nearbyPeriods(s *session, q ledger.Query, location
 	if len(ends) == 0 {
 		return ""
 	}
-	hint := "\na period that ends at midnight belongs to the day before. These are the nearest, by their ends:"
+	lines := []string{"\na period that ends at midnight belongs to the day before. These are the nearest, by their ends:"}
 	for _, end := range ends {
-		hint += "\n--period " + end.In(location).Format(time.RFC3339)
+		lines = append(lines, "--period "+end.In(location).Format(time.RFC3339))
 	}
-	return hint
+	return strings.Join(lines, "\n")
 }
 
 func (c *ledgerReportCommand) query(namespace string, location *time.Location) (ledger.Query, error) {

@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -159,7 +160,7 @@ func BenchmarkShedding(b *testing.B) {
 	row("The same, from 5 s after the recovery", func(i int) string { return percent(r[i].completed(recovers+settling, ends)) })
 
 	r = playAll(b, story{crowds: []crowd{{load: 2}}, length: length / 2, workers: 1 << 20, work: func(time.Duration) time.Duration {
-		return []time.Duration{2, 400}[rand.IntN(2)] * time.Millisecond
+		return []time.Duration{2 * time.Millisecond, 400 * time.Millisecond}[rand.IntN(2)]
 	}})
 	row("Refused by a healthy server with calls of 2 and 400 ms, from a cold start", func(i int) string { return percent(1 - r[i].share()) })
 
@@ -224,9 +225,9 @@ func drawCurves(loads []float64, curves [][]float64) string {
 	for load := range int(loads[len(loads)-1]) + 1 {
 		fmt.Fprintf(&svg, `<text x="%.0f" y="289" text-anchor="middle">%d</text>`+"\n", x(float64(load)), load)
 	}
-	for i := len(curves) - 1; i >= 0; i-- { // ours on top
+	for i, curve := range slices.Backward(curves) { // ours on top
 		points := fmt.Sprintf("%.0f,%.0f", x(0), y(0))
-		for j, share := range curves[i] {
+		for j, share := range curve {
 			points += fmt.Sprintf(" %.0f,%.0f", x(loads[j]), y(share))
 		}
 		fmt.Fprintf(&svg, `<polyline points="%s" fill="none" stroke="%s" stroke-width="2"/><text x="530" y="%d" fill="%[2]s">%[4]s</text>`+"\n",
