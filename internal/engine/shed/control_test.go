@@ -53,7 +53,7 @@ func TestOverloadKeepsTheCapacity(t *testing.T) {
 	for _, load := range []float64{1.3, 3, 8} {
 		t.Run(fmt.Sprint(load), func(t *testing.T) {
 			completed := func(w *world) float64 {
-				c := w.add(crowd{rate: load * w.backend.capacity()})
+				c := w.add(crowd{rate: load * w.throughput()})
 				w.runFor(5 * time.Second)
 				return w.goodput(10*time.Second, c)
 			}
@@ -75,7 +75,7 @@ func TestDifficultBackEnds(t *testing.T) {
 		{work: steady(50 * ms), workers: 12, crowding: 1, manner: stubborn},
 	}
 	simulate(t, difficult, 0.85, 1.1, func(w *world) float64 {
-		c := w.add(crowd{rate: 3 * w.backend.capacity()})
+		c := w.add(crowd{rate: 3 * w.throughput()})
 		w.runFor(15 * time.Second)
 		return w.goodput(20*time.Second, c)
 	})
@@ -85,7 +85,7 @@ func TestRoundTripsCostNoCapacity(t *testing.T) {
 	for _, prepare := range []time.Duration{2 * ms, 15 * ms} {
 		simulate(t, even[:2], 0.9, 1.1, func(w *world) float64 {
 			w.prepare = prepare
-			c := w.add(crowd{rate: 4 * w.backend.capacity()})
+			c := w.add(crowd{rate: 4 * w.throughput()})
 			w.runFor(5 * time.Second)
 			return w.goodput(10*time.Second, c)
 		})
@@ -95,8 +95,8 @@ func TestRoundTripsCostNoCapacity(t *testing.T) {
 func TestHigherPriority(t *testing.T) {
 	// paying returns the p99 over the unloaded one.
 	paying := func(w *world) float64 {
-		high := w.add(crowd{rate: 0.4 * w.backend.capacity(), priority: 1})
-		w.add(crowd{rate: 3 * w.backend.capacity()})
+		high := w.add(crowd{rate: 0.4 * w.throughput(), priority: 1})
+		w.add(crowd{rate: 3 * w.throughput()})
 		w.runFor(8 * time.Second)
 		if w.goodput(15*time.Second, high); high.served() < 0.99 {
 			t.Errorf("%s: %.3f was served", w.name, high.served())
@@ -114,8 +114,8 @@ func TestHigherPriority(t *testing.T) {
 
 func TestQuietTenant(t *testing.T) {
 	simulate(t, backends, 0.99, 1, func(w *world) float64 {
-		quiet := w.add(crowd{rate: 0.2 * w.backend.capacity(), key: "quiet"})
-		w.add(crowd{rate: 4 * w.backend.capacity(), key: "loud"})
+		quiet := w.add(crowd{rate: 0.2 * w.throughput(), key: "quiet"})
+		w.add(crowd{rate: 4 * w.throughput(), key: "loud"})
 		w.runFor(8 * time.Second)
 		w.goodput(15*time.Second, quiet)
 		return quiet.served()
@@ -131,7 +131,7 @@ func TestFollowsTheBackEnd(t *testing.T) {
 		for _, load := range []float64{0.7, 3} {
 			t.Run(fmt.Sprint(name, " at ", load), func(t *testing.T) {
 				completed := func(w *world) float64 {
-					c := w.add(crowd{rate: load * w.backend.capacity(), deadline: 2 * time.Second})
+					c := w.add(crowd{rate: load * w.throughput(), deadline: 2 * time.Second})
 					w.runFor(8 * time.Second)
 					workers := w.workers
 					change(w)
@@ -199,7 +199,7 @@ func TestHealthyServerRefusesNothing(t *testing.T) {
 	}
 	t.Run("busy", func(t *testing.T) {
 		simulate(t, backends, 0, 0, func(w *world) float64 {
-			c := w.add(crowd{rate: 0.8 * w.backend.capacity()})
+			c := w.add(crowd{rate: 0.8 * w.throughput()})
 			w.runFor(30 * time.Second)
 			return float64(c.shed)
 		})
@@ -210,7 +210,7 @@ func TestLimitDoesNotDrift(t *testing.T) {
 	all := []backend{{work: steady(100 * ms), workers: 12}, {work: exponential(100 * ms), workers: 12}, {work: logNormal(100*ms, 0.5), workers: 12, crowding: 1}}
 	for _, b := range all[:expect.Rounds(1, len(all))] {
 		w := newWorld(*firstSeed, b, Config{})
-		c := w.add(crowd{rate: 1.2 * w.backend.capacity(), deadline: 2 * time.Second})
+		c := w.add(crowd{rate: 1.2 * w.throughput(), deadline: 2 * time.Second})
 		w.runFor(time.Minute)
 		for period := range 12 {
 			var limit, goodput float64

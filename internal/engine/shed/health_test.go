@@ -63,23 +63,23 @@ func TestSpikeOnAWarmServer(t *testing.T) {
 		{work: logNormal(200*ms, 0.3), workers: 48},
 	}
 	spike := func(w *world, d time.Duration) *crowd {
-		c := w.add(crowd{rate: 0.4 * w.backend.capacity()})
+		c := w.add(crowd{rate: 0.4 * w.throughput()})
 		w.runFor(4 * time.Second)
 		c.gone = true
-		c = w.add(crowd{rate: 8 * w.backend.capacity()})
+		c = w.add(crowd{rate: 8 * w.throughput()})
 		w.runFor(d)
 		return c
 	}
 	t.Run("seconds of work let in", func(t *testing.T) {
 		simulate(t, all[:5], 0, 5, func(w *world) float64 {
 			c := spike(w, time.Second)
-			return float64(w.running+c.late+len(c.times)) / w.backend.capacity()
+			return float64(w.running+c.late+len(c.times)) / w.throughput()
 		})
 	})
 	t.Run("served afterwards", func(t *testing.T) {
 		simulate(t, all, 0.9, 1, func(w *world) float64 {
 			spike(w, 3*time.Second).gone = true
-			paying := w.add(crowd{rate: 0.2 * w.backend.capacity(), priority: 1})
+			paying := w.add(crowd{rate: 0.2 * w.throughput(), priority: 1})
 			w.runFor(15 * time.Second)
 			return paying.served()
 		})
@@ -102,9 +102,9 @@ func TestOverloadBehindQuickCalls(t *testing.T) {
 		for _, load := range []float64{2, 6} {
 			t.Run(fmt.Sprint(warm, " ", load), func(t *testing.T) {
 				simulate(t, all, 0.7, 1.2, func(w *world) float64 {
-					c := w.add(crowd{rate: 0.5 * w.backend.capacity()})
+					c := w.add(crowd{rate: 0.5 * w.throughput()})
 					w.runFor(warm)
-					c.rate = load * w.backend.capacity()
+					c.rate = load * w.throughput()
 					w.runFor(10 * time.Second)
 					completed := w.goodput(10*time.Second, c)
 					if w.bypass > 0 { // only the calls of 100 ms need a worker
@@ -124,7 +124,7 @@ func TestFewWorkersRecover(t *testing.T) {
 		most := 0
 		for delay := time.Duration(0); delay < 2*time.Second; delay += 100 * ms {
 			w := newWorld(w.rand.Uint64(), w.backend, Config{})
-			w.add(crowd{rate: 0.7 * w.backend.capacity()})
+			w.add(crowd{rate: 0.7 * w.throughput()})
 			w.runFor(6 * time.Second)
 			w.slowness = 4
 			for w.now < time.Minute && (w.limit > 2 || w.running > 2) {
@@ -149,7 +149,7 @@ func TestFewWorkersRecover(t *testing.T) {
 func TestLateTenantDoesNotKeepALimitLow(t *testing.T) {
 	for _, deadline := range []time.Duration{150 * ms, time.Second} {
 		simulate(t, even[:2], 0.8, 1, func(w *world) float64 {
-			others := w.add(crowd{rate: 2 * w.backend.capacity(), key: "others"})
+			others := w.add(crowd{rate: 2 * w.throughput(), key: "others"})
 			w.runFor(8 * time.Second)
 			others.rate, w.workers = others.rate/4, 1<<20
 			w.add(crowd{rate: 300, key: "tenant", job: steady(3 * time.Second), deadline: deadline})

@@ -77,7 +77,7 @@ func TestFullQueueShedsTheLowestPriority(t *testing.T) {
 
 func TestLimitIsLiftedAfterTheOverload(t *testing.T) {
 	w := newWorld(0, even[0], Config{})
-	c := w.add(crowd{rate: 3 * w.backend.capacity()})
+	c := w.add(crowd{rate: 3 * w.throughput()})
 	w.runFor(5 * time.Second)
 	expect.Equal(t, "there is a limit", w.limit < 20, true)
 	c.rate /= 10
@@ -91,7 +91,7 @@ func TestBoundsAndShadow(t *testing.T) {
 		least, most int
 	}{{Config{Min: 40}, 40, 60}, {Config{Max: 6}, 1, 6}, {Config{Max: 500}, 6, 20}} {
 		w := newWorld(0, even[0], c.Config)
-		w.add(crowd{rate: 3 * w.backend.capacity()})
+		w.add(crowd{rate: 3 * w.throughput()})
 		w.runFor(5 * time.Second)
 		for range 100 {
 			if w.runFor(100 * ms); w.limit < c.least || w.limit > c.most {
@@ -100,7 +100,7 @@ func TestBoundsAndShadow(t *testing.T) {
 		}
 	}
 	w := newWorld(0, even[0], Config{Shadow: true})
-	c := w.add(crowd{rate: 3 * w.backend.capacity()})
+	c := w.add(crowd{rate: 3 * w.throughput()})
 	w.runFor(5 * time.Second)
 	expect.Equal(t, "calls that a shadow has shed", c.shed, 0)
 	expect.Equal(t, "it would shed", w.wouldShed(w.now, &Ticket{Wait: time.Second, Pace: &w.pace}), true)

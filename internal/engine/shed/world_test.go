@@ -120,8 +120,8 @@ type backend struct {
 	version           int
 }
 
-// capacity is in calls per second.
-func (b *backend) capacity() float64 { return float64(b.workers) / b.mean.Seconds() / b.slowness }
+// throughput is the capacity in calls per second.
+func (b *backend) throughput() float64 { return float64(b.workers) / b.mean.Seconds() / b.slowness }
 
 // serve returns a function that drops the call.
 func (w *world) serve(job work, done func()) (drop func()) {
@@ -292,5 +292,5 @@ func (w *world) goodput(d time.Duration, crowds ...*crowd) float64 {
 	for _, c := range crowds {
 		served += len(c.times)
 	}
-	return float64(served) / d.Seconds() / w.backend.capacity()
+	return float64(served) / d.Seconds() / w.throughput()
 }
