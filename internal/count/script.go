@@ -36,6 +36,7 @@ var luaNumbers = map[string]int64{
 
 const (
 	windowRecord, seriesRecord, entryRecord = "Bddddddd", "BddBBddddd", "dddd"
+	headRecord                              = "BBBd"
 	grantsRecord                            = "dddddddddddddc40B"
 	// anyText in a format lets struct.pack join a string to a record, which saves making another.
 	anyText = "c0"
@@ -44,9 +45,10 @@ const (
 // luaRecords are the records of format.go and arguments.go, as Lua's struct library writes
 // them. Each also gets a constant for its length, such as ENTRY_SIZE.
 var luaRecords = map[string]string{
-	"HEAD": "BBBd", "HOLDS": "dH", "HOLD": "dddddd", "GRANTS": grantsRecord, "LOT": "dddd", "BILLING": "ddddddd",
+	"HEAD": headRecord, "HOLDS": "dH", "HOLD": "dddddd", "GRANTS": grantsRecord, "LOT": "dddd", "BILLING": "ddddddd",
 	"FOLLOWER": "Bd", "COUNTER": "Bd", "WINDOW": windowRecord, "HELD": "d", "SERIES": seriesRecord, "ENTRY": entryRecord,
 
+	"LONE_WINDOW": headRecord + windowRecord,
 	"GRANTS_THEN": grantsRecord + anyText,
 	"THEN_WINDOW": anyText + windowRecord, "ENTRY_THEN": entryRecord + anyText,
 	"THEN_SERIES": anyText + seriesRecord + anyText, "THEN_SERIES_AND_ENTRY": anyText + seriesRecord + anyText + entryRecord,

@@ -58,10 +58,16 @@ local function run(time, values)
   while p < #ops do
     local size, action, flags, k, times, limits, balances, rule, cost, records = read(OPERATION, ops, p)
     local wanted, ok, value, ending, done = cost * times, false, nil, nil, nil
-    if action < READ and not failed then
-      ok, value, ending, done = pcall(change, values[k] or '', action, rule, limits, cost, wanted, ops, records, balances > 0)
+    local stored = values[k]
+    if stored and #stored == LONE_WINDOW_SIZE and action <= RESERVE and limits == 1 and balances == 0 and cost > 0 and limitAt[rule] then
+      value = addToWindow(stored, limitAt[rule], wanted, action == RESERVE)
+    end
+    if value and not failed then
+      ok, done = true, wanted
+    elseif action < READ and not failed then
+      ok, value, ending, done = pcall(change, stored or '', action, rule, limits, cost, wanted, ops, records, balances > 0)
       if ok and not value and done and cost > 0 and done >= cost then -- some of several equal calls fit
-        value, ending, done = change(values[k] or '', action, rule, limits, cost, done - done % cost, ops, records, balances > 0)
+        value, ending, done = change(stored or '', action, rule, limits, cost, done - done % cost, ops, records, balances > 0)
       end
     end
 

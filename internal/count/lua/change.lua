@@ -187,3 +187,16 @@ local function change(value, action, rule, limits, cost, units, ops, p, hasBalan
   if life <= now then return '', false, units end
   return out, extends and life, units
 end
+
+-- Does what change does to most keys, in less of Redis's time: it adds units to an open
+-- window that has room and is all that the key holds. Otherwise it returns nothing.
+local function addToWindow(value, limit, units, reserve)
+  local version, counters, sections, was, kind, per, seen, ends, from, to, used, held = read(LONE_WINDOW, value)
+  if version == VERSION and counters == 1 and sections == 0 and was <= now
+    and limit[ROLE] == TAKES_GRANTS and limit[OVERAGE] + limit[STARTS_AT] == 0
+    and kind == limit[KIND] and per == limit[PER] and seen == limit[CAPACITY] + 1 and ends == limit[ENDS_AT]
+    and from > 0 and now < (kind == FIXED_WINDOW and from + per or ends) and used >= 0 and used + units < seen then
+    return pack(LONE_WINDOW, VERSION, 1, 0, now, kind, per, seen, ends, from, (reserve or kind ~= FIXED_WINDOW) and now or to,
+      used + units, reserve and held + units or held)
+  end
+end
