@@ -74,8 +74,6 @@ func StartDaemon(t testing.TB, server *exec.Cmd, dir string, stop syscall.Signal
 }
 
 func (d *Daemon) start(t testing.TB, dir string) {
-	forking.Lock()
-	defer forking.Unlock()
 	alive, held, err := os.Pipe()
 	expect.NoError(t, err)
 	defer held.Close()

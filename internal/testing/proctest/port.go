@@ -4,8 +4,9 @@ import (
 	"errors"
 	"math/rand/v2"
 	"net"
+	"net/netip"
 	"strconv"
-	"sync"
+	"syscall"
 	"testing"
 
 	"github.com/protoguard/protoguard/internal/testing/expect"
@@ -48,14 +49,17 @@ func Port(t testing.TB) int {
 	return port
 }
 
-// forking keeps a probe's listener from living on in a child between fork and exec.
-var forking sync.Mutex
-
+// unused binds the port without listening. A child that is starting holds a copy of each
+// socket until its exec, and a listener's copy would keep the port from its server.
 func unused(port int) bool {
-	forking.Lock()
-	defer forking.Unlock()
-	l, err := net.Listen("tcp", Address(port))
-	return err == nil && l.Close() == nil
+	socket, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM, 0)
+	if err != nil {
+		return false
+	}
+	defer syscall.Close(socket) //nolint:errcheck // nothing was written
+	syscall.CloseOnExec(socket)
+	return syscall.SetsockoptInt(socket, syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1) == nil &&
+		syscall.Bind(socket, &syscall.SockaddrInet4{Port: port, Addr: netip.MustParseAddr(Loopback).As4()}) == nil
 }
 
 // Address returns the address of a port on [Loopback].

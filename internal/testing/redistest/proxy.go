@@ -235,12 +235,14 @@ func (p *Proxy) listen(target string, r *route) error {
 	if p.refusing || r.listener != nil {
 		return nil
 	}
-	listener, err := net.Listen("tcp", r.addr)
-	if err != nil {
+	// A child that is starting may still hold the listener that Refuse closed.
+	if err := expect.Retry("the proxy's port", func(context.Context) (err error) {
+		r.listener, err = net.Listen("tcp", r.addr)
+		return err
+	}); err != nil {
 		return err
 	}
-	r.listener = listener
-	accept(listener, &p.goroutines, func(client net.Conn) { p.serve(client, target) })
+	accept(r.listener, &p.goroutines, func(client net.Conn) { p.serve(client, target) })
 	return nil
 }
 
