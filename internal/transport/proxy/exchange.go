@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -43,7 +44,7 @@ var (
 
 // open sends the call's header. ctx is the handler's. Close the exchange afterwards.
 func (c *call) open(ctx context.Context, shape *grpc.StreamDesc) (_ *exchange, err error) {
-	x := &exchange{call: c}
+	x := &exchange{call: c, progress: progress{headerSeen: make(chan struct{}, 1)}}
 	opts := c.callOptions()
 	x.ctx, x.cancel = context.WithCancelCause(metadata.NewOutgoingContext(context.WithValue(ctx, progressKey{}, &x.progress), c.upstreamHeader(ctx)))
 	if x.conn, err = c.proxy.upstream.take(); err == nil {
@@ -105,11 +106,12 @@ func (x *exchange) forwardHeader(ctx context.Context) {
 	if header == nil {
 		return
 	}
-	// A server in Go compresses as its caller did, unless told otherwise.
-	if name := x.compression.Load(); name != nil && *name != "" {
-		_ = grpc.SetSendCompressor(x.call.caller.Context(), *name) // fails if the caller does not accept it
-	} else {
-		_ = grpc.SetSendCompressor(x.call.caller.Context(), encoding.Identity)
+	select {
+	case <-x.headerSeen:
+		// A server in Go compresses as its caller did, unless told otherwise.
+		name := cmp.Or(*x.compression.Load(), encoding.Identity)
+		_ = grpc.SetSendCompressor(x.call.caller.Context(), name) // fails if the caller does not accept it
+	case <-x.ctx.Done():
 	}
 	_ = grpc.SendHeader(ctx, forCaller(header)) // fails if the caller has left
 }

@@ -108,6 +108,8 @@ type progress struct {
 	// answered says that the upstream's status has come.
 	answered    atomic.Bool
 	compression atomic.Pointer[string] // of the responses, and nil until their header has come
+	// headerSeen is signalled once compression is set. gRPC wakes those who wait for the header before that.
+	headerSeen chan struct{}
 }
 
 type progressKey struct{}
@@ -126,7 +128,12 @@ func (observer) HandleRPC(ctx context.Context, event stats.RPCStats) {
 	case *stats.OutHeader:
 		ctx.Value(progressKey{}).(*progress).sent.Store(true)
 	case *stats.InHeader:
-		ctx.Value(progressKey{}).(*progress).compression.Store(&event.Compression)
+		p := ctx.Value(progressKey{}).(*progress)
+		p.compression.Store(&event.Compression)
+		select {
+		case p.headerSeen <- struct{}{}:
+		default:
+		}
 	case *stats.InTrailer:
 		ctx.Value(progressKey{}).(*progress).answered.Store(true)
 	}
