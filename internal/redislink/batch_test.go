@@ -84,20 +84,22 @@ func TestACallerTouchesNoOtherInItsBatch(t *testing.T) {
 
 func TestAReplyThatNobodyWaitsForGoesToLate(t *testing.T) {
 	eachProxied(t, func(t *testing.T, c *counter, proxy *redistest.Proxy) {
-		late, call, before := make(chan []string, 1), c.call(), proxy.Scripts()
-		call.Late = func(reply []string) { late <- reply }
-		ctx, cancel := context.WithCancel(t.Context())
-		proxy.Delay(0, slowness/4)
-		result := c.begin(ctx, call)
-		expect.Await(t, "the script ran", func() bool { return proxy.Scripts() > before })
-		proxy.HoldReplies()
-		cancel()
-		if err := receive(t, result).err; err == nil || errors.Is(err, redislink.ErrNotSent) {
-			t.Fatalf("a call that ran returned %v", err)
-		}
-		proxy.Restore()
-		if reply := receive(t, late); reply[0] != "1" {
-			t.Errorf("Late got %q", reply)
+		// The second call pins a connection, whose short timeout ends before the reply comes.
+		for i, prepare := range []func() bool{func() bool { return true }, c.PreparePin} {
+			expect.Await(t, "the link is ready", prepare)
+			late, call, before := make(chan []string, 1), c.call(), proxy.Scripts()
+			call.Late = func(reply []string) { late <- reply }
+			ctx, cancel := context.WithCancel(t.Context())
+			proxy.Delay(0, slowness/4)
+			result := c.begin(ctx, call)
+			expect.Await(t, "the script ran", func() bool { return proxy.Scripts() > before })
+			proxy.HoldReplies()
+			cancel()
+			if err := receive(t, result).err; err == nil || errors.Is(err, redislink.ErrNotSent) {
+				t.Fatalf("a call that ran returned %v", err)
+			}
+			proxy.Restore()
+			expect.Equal(t, "what Late got", receive(t, late)[0], strconv.Itoa(i+1))
 		}
 	})
 }

@@ -22,6 +22,15 @@ func (l *Link) PrepareInline() bool {
 	return lane.pin != nil && !lane.pin.expired && len(lane.flights) == 0
 }
 
+// PreparePin reports whether the next lone call is the one that pins a connection.
+func (l *Link) PreparePin() bool {
+	lane := &l.lanes[0]
+	lane.mu.Lock()
+	defer lane.mu.Unlock()
+	lane.window.latency = 0
+	return lane.pin == nil && len(lane.flights) == 0
+}
+
 // FillQueue queues calls of p that nobody waits for until the first lane refuses
 // one, and returns their number.
 func (l *Link) FillQueue(p *Procedure) (n int) {

@@ -20,6 +20,9 @@ type flight struct {
 	inDoubt  bool       // one of them may have run
 	pause    time.Duration
 
+	// hasty says that it travels on a pinned connection, with the short timeout. It is its sender's.
+	hasty bool
+
 	// stage is one of the constants below, or else when go-redis began to write the flight.
 	stage atomic.Int64
 }

@@ -62,6 +62,7 @@ func (s *sender) sendPinned(f *flight) bool {
 		return false
 	}
 	p := &pin{conn: hasty.Conn()}
+	f.hasty = true
 	link.exchange(link.sending, p.conn, f.commands)
 
 	s.mu.Lock()
@@ -98,7 +99,7 @@ func (l *lane) borrow(j *job, c class) *sender {
 		len(l.flights) > 0 || l.waking || len(l.idle) == 0 {
 		return nil
 	}
-	s, f := l.idle[len(l.idle)-1], &flight{class: small}
+	s, f := l.idle[len(l.idle)-1], &flight{class: small, hasty: true}
 	f.add(j)
 	f.commands = s.group(f.jobs)
 	l.idle, l.pin.inUse, s.flight, s.pinned = l.idle[:len(l.idle)-1], true, l.launch(f, j.queued), l.pin

@@ -214,8 +214,10 @@ func (s *sender) finish(f *flight, began time.Duration) (next *flight, ok bool) 
 
 // shouldRepeat reports whether the sender is to send a failed command again.
 func (s *sender) shouldRepeat(f *flight, c *command) bool {
+	// Our own short timeout must not lose a reply that is for Late.
+	cutShort := f.hasty && f.writtenAt() > 0 && !failure.IsReply(c.err) && !c.program.resolve
 	switch {
-	case !slices.ContainsFunc(c.jobs, func(j *job) bool { return !j.decided.Load() }):
+	case !cutShort && !slices.ContainsFunc(c.jobs, func(j *job) bool { return !j.decided.Load() }):
 		return false
 	case isNoScript(c.err):
 		return true
