@@ -56,7 +56,7 @@ func unused(port int) bool {
 	if err != nil {
 		return false
 	}
-	defer syscall.Close(socket) //nolint:errcheck // nothing was written
+	defer syscall.Close(socket)
 	syscall.CloseOnExec(socket)
 	return syscall.SetsockoptInt(socket, syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1) == nil &&
 		syscall.Bind(socket, &syscall.SockaddrInet4{Port: port, Addr: netip.MustParseAddr(Loopback).As4()}) == nil
