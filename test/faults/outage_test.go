@@ -81,7 +81,7 @@ func TestOutages(t *testing.T) {
 			}
 			expect.Await(t, "the breaker", func() bool { return len(logged.lines()) > 0 })
 
-			sent, began := proxy.Commands("evalsha"), time.Now() // probes are EVALs
+			sent, began := proxy.Batches(), time.Now() // a copy of the first call may still be on its way
 			for method, want := range map[string]rig.Tally{
 				"Local":  {rig.OK: 3, rig.Limited: 2}, // from what Redis last said
 				"Allow":  {rig.OK: 5},
@@ -100,7 +100,7 @@ func TestOutages(t *testing.T) {
 				expect.Equal(t, method, got, want)
 				expect.Equal(t, method+": runs", backend.Runs()-runs, want[rig.OK])
 			}
-			expect.Equal(t, "calls sent to Redis", proxy.Commands("evalsha")-sent, 0)
+			expect.Equal(t, "calls sent to Redis", proxy.Batches()-sent, 0)
 			if took := time.Since(began); took > 3*storeTimeout {
 				t.Errorf("30 calls took %v with the breaker open", took)
 			}
