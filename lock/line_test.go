@@ -3,6 +3,7 @@ package lock_test
 import (
 	"context"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -221,7 +222,9 @@ func TestDroppedWaitersAllQueueAgain(t *testing.T) {
 func TestAParkedClaimLastsHalfAMinuteAndIsRenewed(t *testing.T) {
 	t.Parallel()
 	c := newCrowd(t)
-	before := c.queue(t)[crowdSize]
+	// The waiters reach Redis in any order, so even the last may be one that polls.
+	queue := c.queue(t)
+	before := queue[slices.IndexFunc(queue, func(e lock.Entry) bool { return strings.Contains(e.Owner, "~") })]
 	if before.ExpiresIn < 5*time.Second || before.ExpiresIn > 30*time.Second {
 		t.Fatalf("a parked claim lasts %v", before.ExpiresIn)
 	}
