@@ -15,20 +15,19 @@ func (l *Link) KnowsLayout() bool {
 // PrepareInline has the next lone call leave a connection for its followers to
 // use themselves, however loaded the machine is. It reports whether one is there.
 func (l *Link) PrepareInline() bool {
-	lane := &l.lanes[0]
-	lane.mu.Lock()
-	defer lane.mu.Unlock()
-	lane.window.latency = 0
-	return lane.pin != nil && !lane.pin.expired && len(lane.flights) == 0
+	return l.idleWith(func(p *pin) bool { return p != nil && !p.expired })
 }
 
 // PreparePin reports whether the next lone call is the one that pins a connection.
-func (l *Link) PreparePin() bool {
+func (l *Link) PreparePin() bool { return l.idleWith(func(p *pin) bool { return p == nil }) }
+
+// idleWith has the first lane take Redis for prompt, and reports whether it is idle with such a pin.
+func (l *Link) idleWith(wanted func(*pin) bool) bool {
 	lane := &l.lanes[0]
 	lane.mu.Lock()
 	defer lane.mu.Unlock()
 	lane.window.latency = 0
-	return lane.pin == nil && len(lane.flights) == 0
+	return wanted(lane.pin) && len(lane.flights) == 0
 }
 
 // FillQueue queues calls of p that nobody waits for until the first lane refuses

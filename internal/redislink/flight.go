@@ -20,7 +20,8 @@ type flight struct {
 	inDoubt  bool       // one of them may have run
 	pause    time.Duration
 
-	// hasty says that it travels on a pinned connection, with the short timeout. It is its sender's.
+	// hasty says that it travels on a pinned connection, with the short timeout. Only its
+	// sender uses it, so it needs no lock.
 	hasty bool
 
 	// stage is one of the constants below, or else when go-redis began to write the flight.
